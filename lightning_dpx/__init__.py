@@ -1,0 +1,40 @@
+"""Data parallelism for PyTorch Lightning that gives one device's result and says where the time went."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_dpx import optim
+    from lightning_dpx.functional import parallelize
+    from lightning_dpx.gradients.collectives import gather
+    from lightning_dpx.gradients.derivatives import grad, hvp, local
+    from lightning_dpx.gradients.replica import loss_weight
+    from lightning_dpx.monitor import PhaseMonitor
+    from lightning_dpx.strategy import DPXStrategy
+
+__all__ = ["DPXStrategy", "PhaseMonitor", "gather", "grad", "hvp", "local", "loss_weight", "optim", "parallelize"]
+
+# Loaded on first use, because TensorBoard and `dpx report` import this package and must not import torch.
+_HOMES = {
+    "DPXStrategy": "strategy",
+    "PhaseMonitor": "monitor",
+    "gather": "gradients.collectives",
+    "grad": "gradients.derivatives",
+    "hvp": "gradients.derivatives",
+    "local": "gradients.derivatives",
+    "loss_weight": "gradients.replica",
+    "parallelize": "functional",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return import_module(f"{__name__}.optim")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Every underscore name of torch, torchmetrics and Lightning that this package uses."""

@@ -1,0 +1,95 @@
+"""The door to torch's autograd engine."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from lightning_dpx.patching import replaced
+
+_run_engine = torch.autograd.graph._engine_run_backward
+
+
+@dataclass
+class EngineCall:
+    """One call of `backward` or `autograd.grad`, after torch has checked and completed its arguments."""
+
+    outputs: Sequence[Any]
+    seeds: Sequence[Tensor | None]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+    def run(self) -> Any:
+        return _run_engine(
+            tuple(self.outputs),
+            tuple(self.seeds),
+            self.retain_graph,
+            self.create_graph,
+            tuple(self.inputs),
+            allow_unreachable=self.allow_unreachable,
+            accumulate_grad=self.accumulate_grad,
+        )
+
+
+def intercepted(handler: Callable[[EngineCall], Any]) -> AbstractContextManager[None]:
+    """Send every `backward` and `autograd.grad` to `handler`, except those made inside another one."""
+
+    @torch.compiler.disable
+    def door(*args: Any, **kwargs: Any) -> Any:
+        if inside_backward():
+            return _run_engine(*args, **kwargs)
+        return handler(EngineCall(*args, **kwargs))
+
+    return replaced(torch.autograd, "_engine_run_backward", door)
+
+
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def inside_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def sequence_number(node: Node) -> int:
+    """The engine runs nodes from the highest number to the lowest."""
+    return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place edits. Tensors made in inference mode keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:
+    return (tensor._backward_hooks or {}).values()
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(list(targets), list(sources))
+
+
+def scale_all(targets: Sequence[Tensor], factor: float) -> None:
+    if targets:
+        torch._foreach_mul_(list(targets), factor)
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(flat, like))

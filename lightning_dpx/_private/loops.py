@@ -1,0 +1,289 @@
+"""Lightning's loops, taught to take `Shards` and to call on the mode."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
+from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.optimization import _AutomaticOptimization
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_dpx._private.modules import tree_unflatten
+from lightning_dpx._private.results import Results
+from lightning_dpx.batching.loaders import ShardedLoader, cut_alike
+from lightning_dpx.patching import replaced
+
+
+def _mode(loop: Any) -> Any:
+    return loop.trainer.strategy.runner
+
+
+def _refuse_dataloader_iter(fetcher: Any) -> None:
+    if isinstance(fetcher, _DataLoaderIterDataFetcher):
+        raise TypeError(
+            "A step that takes `dataloader_iter` fetches its own batches, so they cannot be shared among devices. Have"
+            " it take `batch`, or use one device."
+        )
+
+
+class _Loaders(CombinedLoader):
+    """Iterates our stand-ins, and shows the user plain loaders."""
+
+    @property
+    def iterables(self) -> Any:
+        return tree_unflatten([getattr(loader, "view", loader) for loader in self._flattened], self._spec)
+
+    def __iter__(self) -> Any:
+        if self._mode != "sequential":
+            cut_alike(self._flattened, cycling=self._mode == "max_size_cycle")
+        return super().__iter__()
+
+    def reset(self) -> None:
+        super().reset()
+        for loader in self._flattened:
+            if isinstance(loader, ShardedLoader):
+                loader.close()
+
+
+def _request(source: Any, default: str) -> CombinedLoader:
+    """Lightning writes its stand-ins into a `CombinedLoader`, so it gets a copy."""
+    loaders = type(source).dataloader(source)
+    combined: Any = copy.copy(loaders) if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, default)  # type: ignore[arg-type]
+    base = type(combined)
+    combined.__class__ = _Loaders if base is CombinedLoader else type(base.__name__, (_Loaders, base), {})
+    return combined
+
+
+class _Unwrapping:
+    """A fetcher that hands the step's shards to the mode, and this process's first batch to the loop."""
+
+    def __init__(self, fetcher: Any, mode: Any) -> None:
+        self._fetcher, self._mode = fetcher, mode
+
+    def __next__(self) -> tuple[Any, int, int]:
+        tree, batch_idx, dataloader_idx = next(self._fetcher)
+        return self._mode.begin_batch(tree)[0], batch_idx, dataloader_idx
+
+    @property
+    def done(self) -> bool:
+        return self._fetcher.done
+
+
+class EpochLoop(_TrainingEpochLoop):
+    def on_run_start(self, data_fetcher: Any) -> None:
+        fit_loop = self.trainer.fit_loop
+        fetches_anew = self.trainer.current_epoch > 0 and not fit_loop.is_resuming and not self.restarting
+        stateless = fit_loop._combined_loader is not None and not fit_loop._combined_loader._state_dicts()
+        if _mode(self).begin_epoch() and not fetches_anew and stateless:
+            iter(data_fetcher)  # the first one was made before the random state was restored
+        super().on_run_start(data_fetcher)
+
+
+class ShardedEpochLoop(EpochLoop):
+    def _broadcast_sigterm_tensor(self) -> None:
+        """The reducer's header carries SIGTERM."""
+
+    def advance(self, data_fetcher: Any) -> None:
+        _refuse_dataloader_iter(data_fetcher)
+        mode = _mode(self)
+        try:
+            super().advance(_Unwrapping(data_fetcher, mode))  # type: ignore[arg-type]
+        finally:
+            mode.end_batch()
+
+
+class _Automatic(_AutomaticOptimization):
+    def _training_step(self, kwargs: Any) -> Any:
+        """As Lightning's, but a rank may return None."""
+        output = call._call_strategy_hook(self.trainer, "training_step", *kwargs.values())
+        self.trainer.strategy.post_training_step()
+        return self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+
+
+class _Fit(_FitLoop):
+    def on_advance_end(self) -> None:
+        mode, module, results = _mode(self), self.trainer.lightning_module, self.epoch_loop._results
+        mode.end_epoch()
+        mode.journal.settle_epoch(results)
+        hook = module.on_train_epoch_end
+
+        def then_settle() -> None:
+            hook()
+            mode.journal.settle_epoch(results)  # before the callbacks that monitor a value
+
+        with replaced(module, "on_train_epoch_end", then_settle):
+            super().on_advance_end()
+
+
+def _transferred(loop: Any, tree: Any, dataloader_idx: int) -> list[Any]:
+    """This process's non-empty shards, each on its replica's device."""
+    trainer, mode = loop.trainer, _mode(loop)
+    _refuse_dataloader_iter(loop._data_fetcher)
+    batches = mode.begin_batch(tree)
+    if not batches:
+        return []
+    batch = trainer.precision_plugin.convert_input(batches[0])
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
+    return [batch, *mode.scatter(dataloader_idx)]
+
+
+def _call_hooks(trainer: pl.Trainer, name: str, *args: Any) -> None:
+    call._call_callback_hooks(trainer, name, *args)
+    call._call_lightning_module_hook(trainer, name, *args)
+
+
+class _Evaluation(_EvaluationLoop):
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        trainer, mode, connector = self.trainer, _mode(self), self.trainer._logger_connector
+        stage = "test" if trainer.testing else "validation"
+        number = dataloader_idx if self._is_sequential and self.num_dataloaders > 1 else None
+        try:
+            shards = _transferred(self, batch, dataloader_idx)
+            self.batch_progress.increment_ready()
+            connector.on_batch_start(shards[0] if shards else None, number)
+            arguments = [self._build_kwargs(shard, batch_idx, number) for shard in shards]
+            for kwargs in mode.each_shard(arguments):
+                _call_hooks(trainer, f"on_{stage}_batch_start", *kwargs.values())
+            self.batch_progress.increment_started()
+            if shards:
+                step_args = self._build_step_args_from_hook_kwargs(arguments[0], f"{stage}_step")
+                call._call_strategy_hook(trainer, f"{stage}_step", *step_args)
+            self.batch_progress.increment_processed()
+            for output, kwargs in mode.each_shard(zip(mode.outputs, arguments)):
+                kwargs["batch"] = mode.brought_home(kwargs["batch"])
+                _call_hooks(trainer, f"on_{stage}_batch_end", output, *kwargs.values())
+        finally:
+            mode.end_batch()
+        connector.on_batch_end()
+        self.batch_progress.increment_completed()
+        if not trainer.sanity_checking:
+            self._has_run = True
+            connector.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
+            self._seen_batches_per_dataloader[dataloader_idx] += 1
+        if not self.batch_progress.is_last_batch and trainer.received_sigterm:
+            raise SIGTERMException
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _mode(self).begin_evaluation()
+
+    def _store_dataloader_outputs(self) -> None:
+        _mode(self).journal.settle_epoch(self._results)
+        super()._store_dataloader_outputs()
+
+
+class _Prediction(_PredictionLoop):
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _mode(self).begin_evaluation()
+        #: For each loader, the rank that holds each shard so far.
+        self._holders: list[list[int]] = [[] for _ in range(self.num_dataloaders)]
+
+    def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        trainer, mode, holders = self.trainer, _mode(self), self._holders[dataloader_idx]
+        number = dataloader_idx if self.num_dataloaders > 1 else None
+        writes_epoch = any(isinstance(c, BasePredictionWriter) and c.interval.on_epoch for c in trainer.callbacks)  # type: ignore[attr-defined]
+        try:
+            shards = _transferred(self, batch, dataloader_idx)
+            first = len(holders) + sum(map(bool, batch.counts[: mode.seat.local[0]]))
+            holders += [rank for rank, count in enumerate(batch.counts) if count]
+            indices = [list(shard) for shard in batch.indices or [[]] * len(shards)]
+            arguments = [self._build_kwargs(shard, first + k, number) for k, shard in enumerate(shards)]
+            self.batch_progress.increment_ready()
+            for kwargs, self.current_batch_indices in mode.each_shard(zip(arguments, indices)):
+                _call_hooks(trainer, "on_predict_batch_start", *kwargs.values())
+            self.batch_progress.increment_started()
+            if shards:
+                step_args = self._build_step_args_from_hook_kwargs(arguments[0], "predict_step")
+                call._call_strategy_hook(trainer, "predict_step", *step_args)
+            self.batch_progress.increment_processed()
+            for output, kwargs, self.current_batch_indices in mode.each_shard(zip(mode.outputs, arguments, indices)):
+                kwargs["batch"] = mode.brought_home(kwargs["batch"])
+                with self._bar_counting_steps(batch_idx):
+                    _call_hooks(trainer, "on_predict_batch_end", output, *kwargs.values())
+                if writes_epoch and batch.indices:
+                    self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
+                if self._return_predictions or writes_epoch:
+                    self._predictions[dataloader_idx].append(move_data_to_device(output, "cpu"))
+        finally:
+            mode.end_batch()
+        self.batch_progress.increment_completed()
+
+    def _bar_counting_steps(self, step: int) -> Any:
+        """The progress bar's total is in steps, while hooks get shard numbers."""
+        bar = self.trainer.progress_bar_callback
+        if not isinstance(bar, ProgressBar):
+            return ExitStack()
+        hook = bar.on_predict_batch_end
+        return replaced(bar, "on_predict_batch_end", lambda *args: hook(*args[:4], step, *args[5:]))
+
+    def _on_predict_epoch_end(self) -> Any:
+        if super()._on_predict_epoch_end() is None:
+            return None
+        mode = _mode(self)
+        self._predictions = [mode.collect(own, holders) for own, holders in zip(self._predictions, self._holders)]
+        return self.predictions if self.trainer.is_global_zero else []
+
+
+@contextmanager
+def _recast(instance: Any, cls: type) -> Iterator[None]:
+    before = type(instance)
+    instance.__class__ = cls if issubclass(cls, before) else type(cls.__name__, (cls, before), {})
+    try:
+        yield
+    finally:
+        instance.__class__ = before
+
+
+def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
+    """Fit the Trainer to `mode` until the returned stack is closed."""
+    stack = ExitStack()
+    fit, epoch, connector = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer._logger_connector
+    evaluations = (epoch.val_loop, trainer.validate_loop, trainer.test_loop)
+    for loop in (fit, *evaluations, trainer.predict_loop):
+        request = partial(_request, loop._data_source, "max_size_cycle" if loop is fit else "sequential")
+        stack.enter_context(replaced(loop._data_source, "dataloader", request))
+    stock_prepare = trainer._data_connector._prepare_dataloader
+
+    def prepare(loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        runner = _mode(fit)
+        if not sharded and mode == RunningStage.PREDICTING:
+            with replaced(trainer._accelerator_connector, "use_distributed_sampler", False):
+                loader = stock_prepare(loader, shuffle, mode)
+        return runner.prepare(loader, mode)
+
+    stack.enter_context(replaced(trainer._data_connector, "_prepare_dataloader", prepare))
+    stack.enter_context(_recast(epoch, ShardedEpochLoop if sharded else EpochLoop))
+    if not sharded:
+        return stack
+
+    for instance, cls in [(fit, _Fit), (epoch.automatic_optimization, _Automatic), (trainer.predict_loop, _Prediction)]:
+        stack.enter_context(_recast(instance, cls))
+    for loop in evaluations:
+        stack.enter_context(_recast(loop, _Evaluation))
+    for loop in (epoch, *evaluations):
+        stack.enter_context(_recast(loop._results, Results))
+        stack.enter_context(replaced(loop._results, "journal", mode.journal))
+    for name, settle in (("on_batch_end", mode.settle_batch), ("on_epoch_end", mode.journal.settle_epoch)):
+        stack.enter_context(
+            replaced(connector, name, partial(_settle_first, trainer, settle, getattr(connector, name)))
+        )
+    return stack
+
+
+def _settle_first(trainer: pl.Trainer, settle: Any, then: Any) -> None:
+    settle(trainer._results)
+    then()
+
+
+def active_results(trainer: pl.Trainer) -> Any:
+    return trainer._results

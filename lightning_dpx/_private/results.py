@@ -1,0 +1,89 @@
+"""The insides of `self.log`."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from torch import Tensor
+
+# What each replica decides for itself, or we decide for it.
+_NOT_SHARED = ("batch_size", "sync_dist", "sync_dist_fn", "sync_dist_group", "rank_zero_only")
+
+
+class Entry(NamedTuple):
+    """One call of `self.log`, after Lightning has checked it and filled in its defaults."""
+
+    hook: str
+    name: str
+    value: Any
+    options: dict[str, Any]
+    batch_size: int | None
+    synced: bool
+
+    @property
+    def reduction(self) -> str:
+        how = self.options["reduce_fx"]
+        return str(getattr(how, "__name__", how)).lower().replace("avg", "mean")
+
+    @property
+    def label(self) -> tuple[str, str, dict[str, Any]]:
+        """All that another rank needs to know to hold the same entry."""
+        return self.hook, self.name, {**self.options, "reduce_fx": self.reduction}
+
+
+class Results(_ResultCollection):
+    """Passes each `self.log` to a journal, which stores it here once it knows what the replicas' values add up to."""
+
+    journal: Any = None
+
+    @torch.compiler.disable
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
+        shared = {key: option for key, option in options.items() if key not in _NOT_SHARED}
+        synced = options["sync_dist"] and not options["rank_zero_only"]
+        entry = Entry(fx, name, value, shared, options["batch_size"], synced)
+        if synced and self.journal.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
+            super().log(fx, name, value, **options)
+        else:
+            self.journal.log(self, entry)
+
+    def key_of(self, entry: Entry) -> str:
+        numbered = entry.options["add_dataloader_idx"] and self.dataloader_idx is not None
+        return f"{entry.hook}.{entry.name}" + (f".{self.dataloader_idx}" if numbered else "")
+
+    def store(self, entry: Entry) -> str:
+        super().log(entry.hook, entry.name, entry.value, batch_size=entry.batch_size, **entry.options)
+        return self.key_of(entry)
+
+    def ensure(self, entry: Entry) -> str:
+        """Make room for a value that only other ranks have logged."""
+        key = self.key_of(entry)
+        if key not in self:
+            self.store(entry._replace(batch_size=1))
+            if self[key].is_tensor:
+                self[key].reset()
+                self[key].value = self[key].value.to(entry.value.dtype)
+        self[key].has_reset = False
+        return key
+
+    def set_step_value(self, key: str, value: Tensor) -> None:
+        self[key]._forward_cache = value
+
+    def epoch_totals(self) -> dict[str, tuple[float, float] | None]:
+        """This rank's running total and weight for each live epoch-level key; None for a torchmetrics object."""
+        return {
+            key: (float(item.value), float(getattr(item, "cumulated_batch_size", 1))) if item.is_tensor else None
+            for key, item in self.valid_items()
+            if item.meta.on_epoch and item.meta.sync.group is None
+        }
+
+    def set_epoch_value(self, key: str, value: float | None) -> None:
+        """With None, compute the key's torchmetrics object, which all ranks must do in one order."""
+        item = self[key]
+        if value is not None:
+            item._computed = torch.tensor(value, dtype=item.value.dtype, device=item.value.device)
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may have had no samples
+            item.compute()

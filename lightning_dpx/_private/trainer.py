@@ -1,0 +1,161 @@
+"""The insides of the Trainer that the strategy and the monitor read or set."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities import imports
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.trainer.connectors.data_connector import _worker_check
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.distributed import distributed_c10d
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
+from lightning_dpx.patching import replaced
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def is_interactive() -> bool:
+    return bool(imports._IS_INTERACTIVE)
+
+
+def uses_distributed_sampler(trainer: pl.Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def wants_sync_batchnorm(strategy: Any) -> bool:
+    return strategy._layer_sync is not None
+
+
+def process_timeout(strategy: Any) -> Any:
+    return strategy._timeout
+
+
+def lightning_optimizers(strategy: Any) -> list[LightningOptimizer]:
+    return strategy._lightning_optimizers
+
+
+def child_processes(strategy: Any) -> list[Any]:
+    """The ranks that this process has started."""
+    return strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []
+
+
+def prepare_workers(trainer: pl.Trainer, loader: Any, name: str) -> None:
+    """What Lightning does for a loader that it iterates itself: seed its workers, and advise on their number."""
+    _worker_check(trainer, loader, name)
+    _auto_add_worker_init_fn(loader, trainer.global_rank)
+
+
+def agree_on_sigterm(trainer: pl.Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+@contextmanager
+def sigterm_only_noted(trainer: pl.Trainer, note: Callable[[], None]) -> Iterator[None]:
+    """Lightning's handler makes a collective call of its own, at whatever point the signal strikes. This one passes
+    the signal on to the child processes and leaves the rest to the next header."""
+
+    def notifier(signum: Any, frame: Any) -> None:
+        note()
+        if trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signum)
+
+    with replaced(trainer._signal_connector, "_sigterm_notifier_fn", notifier):
+        yield
+
+
+def overrides_transfer(trainer: pl.Trainer) -> bool:
+    owners = (trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
+    return any(is_overridden(hook, owner) for hook in TRANSFER_HOOKS for owner in owners)
+
+
+def transfer(trainer: pl.Trainer, module: pl.LightningModule, batch: Any, dataloader_idx: int) -> Any:
+    """Take a batch through precision conversion and the three transfer hooks, for a follower."""
+    selector = trainer._data_connector._datahook_selector
+    assert selector is not None
+    batch = trainer.precision_plugin.convert_input(batch)
+    for hook in TRANSFER_HOOKS:
+        owner = selector.get_instance(hook)
+        arguments = (module.device, dataloader_idx) if hook == "transfer_batch_to_device" else (dataloader_idx,)
+        batch = getattr(module if owner is trainer.lightning_module else owner, hook)(batch, *arguments)
+    return batch
+
+
+@contextmanager
+def running_as(module: Any, hook: str) -> Iterator[None]:
+    """Tell a follower which hook it is in, as Lightning tells the user's module."""
+    attributes = vars(module)
+    before, attributes["_current_fx_name"] = attributes["_current_fx_name"], hook
+    try:
+        yield
+    finally:
+        attributes["_current_fx_name"] = before
+
+
+def is_built_in(callback: pl.Callback) -> bool:
+    return type(callback).__module__.startswith(("lightning.", "lightning_dpx.")) and not isinstance(
+        callback, LambdaCallback
+    )
+
+
+def closes_window(trainer: pl.Trainer) -> bool:
+    """Whether the optimizer steps after this batch."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def epoch_is_over(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def is_last_batch(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def current_batch(trainer: pl.Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop._results.batch
+
+
+def training_loaders(trainer: pl.Trainer) -> list[Any]:
+    """The user's training loaders, whatever stands in for them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else [getattr(loader, "original", loader) for loader in combined.flattened]
+
+
+def logged_step(trainer: pl.Trainer) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def untapped(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
+    """The methods, by phase, in which Lightning spends time without telling its profiler."""
+    epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    return {
+        "data": [(epoch_loop, "on_run_start")],
+        "hooks": [(connector, "log_metrics"), (connector, "on_batch_end")],
+        "wait": [(epoch_loop, "_broadcast_sigterm_tensor")],
+        "validation": [(epoch_loop.val_loop, "run")],
+    }
+
+
+def averages_models(strategy: Any) -> bool:
+    """Whether the user has asked for post-local SGD, under which weights differ by design."""
+    return strategy._model_averaging_period is not None
+
+
+def start_model_averaging(strategy: Any) -> None:
+    if isinstance(strategy._ddp_comm_state, PostLocalSGDState):
+        strategy._enable_model_averaging()
+
+
+def optimizers_to_device(strategy: Any) -> None:
+    _optimizers_to_device(strategy.optimizers, strategy.root_device)
+
+
+def default_store() -> Any:
+    """The key-value store through which the processes found each other."""
+    return distributed_c10d._get_default_store()

@@ -1,0 +1,1 @@
+"""Which samples each replica gets."""

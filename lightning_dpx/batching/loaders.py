@@ -1,0 +1,173 @@
+"""Choosing how each of the user's loaders is shared among the replicas."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
+
+from lightning_dpx._private.loaders import altered, stop_workers
+from lightning_dpx.batching.indexed import IndexedSource
+from lightning_dpx.batching.randomness import RankSeeder
+from lightning_dpx.batching.seat import Seat
+from lightning_dpx.batching.shards import Shards
+from lightning_dpx.batching.split import joint_sizes
+from lightning_dpx.batching.streams import Aligned, Dealt, StreamSource, can_rebatch
+
+
+@dataclass(frozen=True)
+class Rules:
+    per_device: bool
+    split_iterable: bool | None
+    #: Whether the user has told the Trainer to leave samplers alone.
+    presharded: bool
+    training: bool
+    predicting: bool
+
+
+class ShardedLoader:
+    """What Lightning iterates in place of the user's loader. It yields `Shards`."""
+
+    def __init__(self, original: Any, source: Any, global_batch: int | None) -> None:
+        self.original, self.source, self.global_batch = original, source, global_batch
+        #: What the user sees as `trainer.train_dataloader`: plain batches, as many as there are steps.
+        self.view = source.view
+        # Lightning looks for these on a loader: to call `set_epoch`, to size the data, and to save its position.
+        for name in ("sampler", "batch_sampler", "dataset"):
+            setattr(self, name, getattr(original, name, None))
+        if hasattr(source.loader, "state_dict") and hasattr(source.loader, "load_state_dict"):
+            self.state_dict, self.load_state_dict = source.loader.state_dict, source.loader.load_state_dict
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Shards]:
+        shards = iter(self.source)
+        return self._counted(shards) if getattr(self.source, "sizes_at", None) else shards
+
+    def _counted(self, shards: Iterator[Shards]) -> Iterator[Shards]:
+        yield from shards
+        self.source.first_step += len(self.source)
+
+    def close(self) -> None:
+        stop_workers(self.source.loader)
+
+
+def shard(loader: Any, seat: Seat, rules: Rules) -> ShardedLoader:
+    """With several processes, all of them make this call together."""
+    indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    group, original = seat.group, loader
+    if group is not None and isinstance(loader, DataLoader):
+        loader = altered(loader, worker_init_fn=RankSeeder(group.rank, loader.worker_init_fn))
+    own_data = group is not None and (
+        (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
+    )
+    filler = rules.training and group is not None
+    source: Any
+    if own_data:
+        assert group is not None
+        loader = loader if rules.per_device else _with_share_of_batch(loader, seat.replicas)
+        if indexed:
+            source = IndexedSource(loader, seat.alone(), True, filler=False, keep_last=rules.predicting)
+        else:
+            source = StreamSource(loader, 1, True, rules.predicting)
+        lengths = group.meet("a new loader", _length(source))
+        length = None if None in lengths else max(lengths)
+        suspicious = not indexed and rules.split_iterable is None
+        source = Aligned(source, seat, filler, length=length, suspicious=suspicious)
+        return ShardedLoader(original, source, source.sharing.full and source.sharing.full * seat.replicas)
+
+    if indexed:
+        loader = _agreed(loader, seat)
+        source = IndexedSource(loader, seat, rules.per_device, filler=filler, keep_last=rules.predicting)
+        whole = source.ready_made
+        if whole and group is not None:
+            source = Aligned(source, seat, filler, length=_length(source), suspicious=False)
+    else:
+        source = StreamSource(loader, seat.replicas, rules.per_device, rules.predicting)
+        whole = not can_rebatch(loader)
+        source = source if group is None else Dealt(source, seat, filler)
+    if whole and not rules.per_device:
+        raise _uncuttable()
+    full = source.sharing.full
+    if rules.training and full is not None and full < seat.replicas:
+        raise ValueError(
+            f'You set `DPXStrategy(batch="global")` with `batch_size={full}`, which cannot be shared among'
+            f' {seat.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
+        )
+    return ShardedLoader(original, source, full)
+
+
+def cut_alike(loaders: Sequence[Any], cycling: bool) -> None:
+    """Before an epoch of several loaders side by side: have each step's batches cut in the same proportions."""
+    sources: list[Any] = [getattr(loader, "source", None) for loader in loaders]
+    if len(sources) < 2 or not all(isinstance(s, IndexedSource) and s.sharing.full and _length(s) for s in sources):
+        return
+
+    def sizes(which: int, step: int) -> list[int]:
+        batches = [s.batch_at(step % len(s)) if cycling or step < len(s) else (0, 0) for s in sources]
+        return joint_sizes(batches, sources[0].sharing.replicas)[which]
+
+    for which, source in enumerate(sources):
+        source.sizes_at, source.first_step = partial(sizes, which), 0
+
+
+def _uncuttable() -> ValueError:
+    return ValueError(
+        'You set `DPXStrategy(batch="global")`, but the loader yields ready-made batches, which are never cut. Use'
+        ' `batch="per_device"`, or give the DataLoader a `batch_size`.'
+    )
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _has_distributed_sampler(loader: DataLoader) -> bool:
+    samplers = [loader.sampler, loader.batch_sampler]
+    return any(isinstance(s, DistributedSampler) for s in samplers + [getattr(s, "sampler", None) for s in samplers])
+
+
+def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
+    """For data that the user has sharded: a loader whose batches make the user's batch size together."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(batches) is not BatchSampler:
+        raise _uncuttable()
+    size, left_over = divmod(batches.batch_size, replicas)
+    if left_over:
+        raise ValueError(
+            f'You set `DPXStrategy(batch="global")` on data that each rank reads for itself, but `batch_size='
+            f"{batches.batch_size}` does not divide among {replicas} devices. Make it a multiple of {replicas}."
+        )
+    return altered(loader, batch_size=size, batch_sampler=BatchSampler(batches.sampler, size, batches.drop_last))
+
+
+def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:
+    """Check that an index means the same sample on every rank, and have all ranks read equally far ahead."""
+    if seat.group is None:
+        return loader
+    dataset, split = loader.dataset, 0
+    while isinstance(dataset, Subset):
+        if not isinstance(dataset.indices, range):
+            split = zlib.crc32(np.ascontiguousarray(dataset.indices).data, split)
+        else:
+            split = zlib.crc32(repr(dataset.indices).encode(), split)
+        dataset = dataset.dataset
+    own = ((_length(loader.dataset), split, loader.batch_size), (loader.num_workers, loader.prefetch_factor or 0))
+    contents, workers = zip(*seat.group.meet("a new loader", own))
+    if len(set(contents)) > 1:
+        raise ValueError(
+            "The ranks' loaders differ in their length, their batch size or the indices of their `Subset`. If a random"
+            " split made them, call `seed_everything` first. If you have sharded the data yourself, set"
+            " `Trainer(use_distributed_sampler=False)`."
+        )
+    num_workers, prefetch_factor = min(workers)
+    if num_workers:
+        return altered(loader, num_workers=num_workers, prefetch_factor=prefetch_factor)
+    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)

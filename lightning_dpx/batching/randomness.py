@@ -1,0 +1,103 @@
+"""Random streams that are the same on every rank, and ones that are a rank's own."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        torch.cuda.init()
+        return torch.cuda.default_generators[device.index or 0]
+    return torch.default_generator
+
+
+def derived_seed(*parts: int) -> int:
+    """A seed that follows from the state of torch's generator and `parts`, without drawing from it."""
+    state = zlib.crc32(torch.default_generator.get_state().numpy().data)
+    return int(np.random.SeedSequence([state, *parts]).generate_state(1)[0])
+
+
+def save_state(generators: Sequence[torch.Generator]) -> dict[str, Any]:
+    """The state of these generators, Python's and NumPy's, in types that `torch.load(weights_only=True)` takes."""
+    numpy_state: Any = np.random.get_state(legacy=False)
+    numpy_state["state"] = {key: np.asarray(value).tolist() for key, value in numpy_state["state"].items()}
+    return {"torch": [g.get_state() for g in generators], "python": random.getstate(), "numpy": numpy_state}
+
+
+def load_state(generators: Sequence[torch.Generator], saved: dict[str, Any]) -> None:
+    for generator, state in zip(generators, saved["torch"]):
+        if len(state) == len(generator.get_state()):  # otherwise it was saved on another kind of device
+            generator.set_state(state.cpu())
+    random.setstate(saved["python"])
+    np.random.set_state(saved["numpy"])
+
+
+class Streams:
+    """Two sets of the global generators' states. A rank's own serves its data and its steps, so that noise and dropout
+    differ by replica. The shared one serves everything else: samplers, hooks, and the optimizer's random probes."""
+
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self._generators = list(dict.fromkeys([torch.default_generator, generator_of(device)]))
+        self._rank = rank
+        self._in_own = False
+        self.reseed()
+
+    def reseed(self, epoch: int = 0) -> None:
+        """Derive the rank's own stream from the shared one, so that a resumed run needs only the latter."""
+        with self.using(own=False):
+            seed = derived_seed(self._rank, epoch)
+            states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+            self._other: Any = (states, random.Random(seed).getstate(), np.random.MT19937(seed))
+
+    def switch(self, own: bool) -> None:
+        if own == self._in_own:
+            return
+        states, python, numpy = self._other
+        self._other = ([g.get_state() for g in self._generators], random.getstate(), np.random.get_bit_generator())
+        for generator, state in zip(self._generators, states):
+            generator.set_state(state)
+        random.setstate(python)
+        np.random.set_bit_generator(numpy)
+        self._in_own = own
+
+    @contextmanager
+    def using(self, own: bool) -> Iterator[None]:
+        before = self._in_own
+        self.switch(own)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def shared_checksum(self) -> int:
+        states = self._other[0] if self._in_own else [g.get_state() for g in self._generators]
+        return sum(zlib.crc32(state.numpy().data) for state in states)
+
+    def realign(self, copy_from_first: Callable[[list[torch.Tensor]], None]) -> None:
+        """Take over rank 0's shared stream, after something there has drawn from it alone."""
+        with self.using(own=False):
+            states = [generator.get_state() for generator in self._generators]
+            copy_from_first(states)
+            for generator, state in zip(self._generators, states):
+                generator.set_state(state)
+
+
+class RankSeeder:
+    """A `worker_init_fn` that keeps one rank's loader workers from repeating another's random augmentations."""
+
+    def __init__(self, rank: int, then: Callable[[int], None] | None) -> None:
+        self._rank, self._then = rank, then
+
+    def __call__(self, worker: int) -> None:
+        seed = derived_seed(self._rank)
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        if self._then is not None:
+            self._then(worker)

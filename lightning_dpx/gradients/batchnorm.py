@@ -1,0 +1,68 @@
+"""BatchNorm over the global batch, on any device, with shards of any size, differentiable any number of times."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_dpx._private.autograd import inside_backward
+from lightning_dpx._private.modules import batch_norm_forward
+from lightning_dpx.gradients.collectives import concatenate
+from lightning_dpx.gradients.replica import current
+from lightning_dpx.patching import replaced
+
+_local_batch_norm = F.batch_norm
+
+
+@torch.compiler.disable
+def _global_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    replica = current.replica
+    if replica is None or not training or replica.group.size == 1 or not (replica.stepping or inside_backward()):
+        return _local_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    channels = input.shape[1]
+    sizes = replica.group.meet(
+        f"a BatchNorm of {channels} channels", 0 if replica.filler else input.numel() // channels
+    )
+    total = sum(sizes)
+    if total == 1:
+        raise ValueError("BatchNorm needs more than 1 value per channel in the global batch. Set `drop_last=True`.")
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    shape = (1, channels) + (1,) * (x.dim() - 2)
+    others = [0, *range(2, x.dim())]
+    moments = torch.var_mean(x, others, correction=0) if x.numel() else (x.sum(others), x.sum(others))
+    # Means and variances are merged, not sums of squares, which would cancel.
+    own = torch.stack([*moments, torch.full_like(moments[0], sizes[replica.group.rank] / max(total, 1))])
+    variances, means, shares = concatenate(replica, own[None], [1] * len(sizes)).unbind(1)
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    if running_mean is not None and running_var is not None and total:
+        running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
+        running_var.data.lerp_(variance.detach().to(running_var.dtype) * (total / (total - 1)), momentum)
+    scale = (variance + eps).rsqrt()
+    y = (x - mean.view(shape)) * (scale if weight is None else scale * weight).view(shape)
+    return (y if bias is None else y + bias.view(shape)).to(input.dtype)
+
+
+def _sync_forward(module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    return batch_norm_forward(module, input, _global_batch_norm)
+
+
+@contextmanager
+def synchronized(everywhere: bool) -> Iterator[None]:
+    """Normalize over the global batch in `nn.SyncBatchNorm`, and if `everywhere`, in every other BatchNorm too."""
+    batch_norm: Any = _global_batch_norm if everywhere else F.batch_norm
+    with replaced(nn.SyncBatchNorm, "forward", _sync_forward), replaced(F, "batch_norm", batch_norm):
+        yield

@@ -1,0 +1,129 @@
+"""Lossy gradient exchange, on torch's communication hooks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+from lightning_dpx._private.autograd import copy_all, flatten, unflatten
+from lightning_dpx.gradients.group import Pending
+from lightning_dpx.gradients.processes import ProcessGroup
+from lightning_dpx.timing.timeline import count, phase, track_flight
+
+POWERSGD_START, POWERSGD_RANK = 10, 4
+# Each set of parameters that is sent together keeps an error buffer of its size.
+_MOST_STATES = 8
+
+
+@dataclass
+class _Bucket:
+    """What torch's hooks ask of a bucket."""
+
+    flat: Tensor
+    views: list[Tensor]
+
+    def buffer(self) -> Tensor:
+        return self.flat
+
+    def gradients(self) -> list[Tensor]:
+        return [torch.atleast_1d(view) for view in self.views]
+
+    def index(self) -> int:
+        return 0
+
+    def is_last(self) -> bool:
+        return True
+
+
+class BF16:
+    """Sends each bucket as bfloat16."""
+
+    overlaps = True
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
+
+    def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
+        if len({gradient.dtype for gradient in gradients}) != 1 or gradients[0].is_complex():
+            return self.group.start_sum(gradients, note=note, early=early)
+        with phase["communication"], torch.no_grad():
+            flat = flatten(gradients) * self.group.size  # the hooks average, and we want the sum
+            bucket = _Bucket(flat, unflatten(flat, gradients))
+            future = self._start(tuple(positions), bucket)
+            if early:
+                track_flight(future)
+
+        def finish() -> list[Any]:
+            with phase["communication"], torch.no_grad():
+                future.wait()
+                copy_all(gradients, bucket.views)
+                return [] if note is None else self.group.exchange(note)
+
+        return finish
+
+    def _start(self, positions: tuple[int, ...], bucket: Any) -> Any:
+        count(sent_bytes=2 * bucket.flat.numel())
+        return bf16_compress_hook(self.group.tensors, bucket)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return []
+
+    def load_state_dict(self, saved: list[dict[str, Any]], device: torch.device) -> None:
+        pass
+
+
+class PowerSGD(BF16):
+    """Sends a low-rank sketch of each matrix, and adds what the sketch missed to the next step's gradient."""
+
+    # The hook sends from its futures' callbacks, whose order the ranks would not share if buckets overlapped.
+    overlaps = False
+
+    def __init__(self, group: ProcessGroup) -> None:
+        super().__init__(group)
+        self._states: dict[tuple[int, ...], PowerSGDState] = {}
+
+    def _state(self, positions: tuple[int, ...]) -> PowerSGDState:
+        state = self._states.pop(positions, None)
+        self._states[positions] = state or PowerSGDState(self.group.tensors, POWERSGD_RANK, POWERSGD_START)
+        if len(self._states) > _MOST_STATES:
+            del self._states[next(iter(self._states))]
+        return self._states[positions]
+
+    def _start(self, positions: tuple[int, ...], bucket: Any) -> Any:
+        state = self._state(positions)
+        before = state.total_numel_after_compression
+        future = powerSGD_hook(state, bucket)
+        sent = state.total_numel_after_compression - before or bucket.flat.numel()
+        count(sent_bytes=sent * bucket.flat.element_size())
+        return future
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Called on every rank. The method is linear in the errors, so their mean stands in for each rank's own."""
+        saved = []
+        for positions, state in self._states.items():
+            entry: dict[str, Any] = {"positions": list(positions), "iter": state.iter}
+            if state.error_dict:
+                error = state.error_dict[0] / self.group.size
+                self.group.sum([error])
+                entry.update(error=error.cpu(), p=state.p_memory_dict[0].cpu(), q=state.q_memory_dict[0].cpu())
+            saved.append(entry)
+        return saved
+
+    def load_state_dict(self, saved: list[dict[str, Any]], device: torch.device) -> None:
+        for entry in saved:
+            state = self._state(tuple(entry["positions"]))
+            state.iter = entry["iter"]
+            if "error" in entry:
+                for memory, key in (
+                    (state.error_dict, "error"),
+                    (state.p_memory_dict, "p"),
+                    (state.q_memory_dict, "q"),
+                ):
+                    memory[0] = entry[key].to(device, copy=True)
+
+
+COMPRESSORS = {"bf16": BF16, "powersgd": PowerSGD}

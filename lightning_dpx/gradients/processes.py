@@ -1,0 +1,177 @@
+"""A group of processes, on `torch.distributed`."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_dpx._private.autograd import copy_all, flatten, unflatten
+from lightning_dpx.gradients.flat import pieces
+from lightning_dpx.gradients.group import Group, Pending
+from lightning_dpx.timing.timeline import count, phase, track_flight
+
+#: Every note takes this much room, so that members who disagree about what comes next can still read each other.
+NOTE_BYTES = 512
+_LENGTH_BYTES = 4
+# Past this many members, notes inside a payload would weigh more than a message of their own.
+_MOST_RIDERS = 32
+_PIECE_BYTES = 8 << 20
+
+
+class ProcessGroup(Group):
+    """Tensors travel over `tensors`. Notes travel over `host`, which is gloo, so that reading one never waits for
+    a device; on CPU they ride in the payload instead."""
+
+    def __init__(self, tensors: Any, host: Any, ranks: Sequence[int], timeout: timedelta | None = None) -> None:
+        self.tensors, self.host, self.ranks = tensors, host, tuple(ranks)
+        self.rank, self.size = self.ranks.index(dist.get_rank()), len(ranks)
+        self._timeout = timeout
+        self._subgroups: dict[tuple[int, ...], ProcessGroup | None] = {}
+
+    @classmethod
+    def of(cls, ranks: Sequence[int], timeout: timedelta | None = None) -> "ProcessGroup | None":
+        """The group of these ranks, or None for a process outside it. Every process has to make this call."""
+        whole = len(ranks) == dist.get_world_size()
+        tensors = host = dist.group.WORLD if whole else dist.new_group(list(ranks), timeout)
+        if dist.get_backend() != "gloo":
+            host = dist.new_group(list(ranks), timeout, backend="gloo")
+        return cls(tensors, host, ranks, timeout) if dist.get_rank() in ranks else None
+
+    def subgroup(self, ranks: tuple[int, ...]) -> "ProcessGroup | None":
+        if ranks == self.ranks:
+            return self
+        if ranks not in self._subgroups:
+            self._subgroups[ranks] = self.of(ranks, self._timeout)
+        return self._subgroups[ranks]
+
+    @contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Make plain `torch.distributed` calls span this group alone."""
+        before, dist.group.WORLD = dist.group.WORLD, self.tensors
+        try:
+            yield
+        finally:
+            dist.group.WORLD = before
+
+    def exchange(self, note: Any) -> list[Any]:
+        with phase["communication"]:
+            message = pickle.dumps(note)
+            return self._read(self._gather_rows(_framed(message)), message)
+
+    def _gather_rows(self, row: np.ndarray) -> np.ndarray:
+        rows = torch.empty(self.size * len(row), dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(rows.chunk(self.size)), torch.from_numpy(row), self.host)
+        return rows.numpy().reshape(self.size, -1)
+
+    def _read(self, rows: np.ndarray, own: bytes) -> list[Any]:
+        lengths = [int.from_bytes(row[:_LENGTH_BYTES].tobytes(), "little") for row in rows]
+        if max(lengths) + _LENGTH_BYTES > NOTE_BYTES:
+            rows = self._gather_rows(_framed(own, max(lengths) + _LENGTH_BYTES))
+        return [pickle.loads(row[_LENGTH_BYTES:].data) for row in rows]
+
+    def start_sum(
+        self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
+    ) -> Pending:
+        with phase["communication"], torch.no_grad():
+            count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
+            runs = [[tensors[i] for i in run] for run in pieces(tensors, float("inf"))]
+            message = b"" if note is None else pickle.dumps(note)
+            rides = bool(message and runs) and self.size <= _MOST_RIDERS and _can_carry_notes(runs[-1][0])
+            if rides:
+                # Each member fills its own row, a byte to an element, so the sum holds every note exactly.
+                rows = torch.zeros(self.size, NOTE_BYTES, dtype=runs[-1][0].dtype, device="cpu")
+                rows[self.rank] = torch.from_numpy(_framed(message))
+                runs[-1].append(rows)
+            waits = [self._launch(run, early) for run in runs]
+
+        def finish() -> list[Any]:
+            with phase["communication"], torch.no_grad():
+                notes = self.exchange(note) if message and not rides else []
+                for wait in waits:
+                    wait()
+                return self._read(rows.to(torch.uint8).numpy(), message) if rides else notes
+
+        return finish
+
+    def _launch(self, run: list[Tensor], early: bool) -> Callable[[], None]:
+        in_place = len(run) == 1 and run[0].is_contiguous()
+        flat = run[0] if in_place else flatten(run)
+        work = dist.all_reduce(flat, group=self.tensors, async_op=True)
+        if early:
+            track_flight(work.get_future())
+
+        def wait() -> None:
+            work.wait()
+            if not in_place:
+                copy_all(run, unflatten(flat, run))
+
+        return wait
+
+    def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
+        """Give every member the values that `source` has."""
+        with phase["communication"], torch.no_grad():
+            for positions in pieces(tensors):
+                run = [tensors[i].data for i in positions]
+                flat = flatten(run)
+                on_host = flat.device.type == "cpu"
+                dist.broadcast(flat.view(torch.uint8), self.ranks[source], self.host if on_host else self.tensors)
+                if self.rank != source:
+                    copy_all(run, unflatten(flat, run))
+
+    def send(self, value: Any, to: int) -> None:
+        """Pass an object of any size through host memory, in bounded pieces."""
+        with phase["communication"]:
+            message = pickle.dumps(value)
+            dist.send(torch.from_numpy(_framed(message, length_bytes=8)), self.ranks[to], self.host)
+            for start in range(NOTE_BYTES - 8, len(message), _PIECE_BYTES):
+                piece = bytearray(memoryview(message)[start : start + _PIECE_BYTES])
+                dist.send(torch.frombuffer(piece, dtype=torch.uint8), self.ranks[to], self.host)
+
+    def receive(self, source: int) -> Any:
+        with phase["communication"]:
+            first = bytearray(NOTE_BYTES)
+            dist.recv(torch.frombuffer(first, dtype=torch.uint8), self.ranks[source], self.host)
+            length = int.from_bytes(first[:8], "little")
+            message = bytearray(max(length, NOTE_BYTES - 8))
+            message[: NOTE_BYTES - 8] = first[8:]
+            for start in range(NOTE_BYTES - 8, length, _PIECE_BYTES):
+                piece = memoryview(message)[start : start + _PIECE_BYTES]
+                dist.recv(torch.frombuffer(piece, dtype=torch.uint8), self.ranks[source], self.host)
+            return pickle.loads(message)
+
+    def deal(self, values: Sequence[Any] | None) -> Any:
+        """Member 0 passes one value for each member, and each gets its own."""
+        if self.rank:
+            return self.receive(0)
+        assert values is not None
+        for member in range(1, self.size):
+            self.send(values[member], member)
+        return values[0]
+
+
+def _framed(message: bytes, room: int = NOTE_BYTES, length_bytes: int = _LENGTH_BYTES) -> np.ndarray:
+    """The message's length, then as much of it as fits."""
+    frame = len(message).to_bytes(length_bytes, "little") + message[: room - length_bytes]
+    return np.frombuffer(bytearray(frame.ljust(room, b"\0")), dtype=np.uint8)
+
+
+def _can_carry_notes(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.is_floating_point()
+
+
+_world: ProcessGroup | None = None
+
+
+def world(timeout: timedelta | None = None) -> ProcessGroup:
+    """The group of all processes. The first call for a default process group has to be made by all of them."""
+    global _world
+    if _world is None or _world.tensors is not dist.group.WORLD:
+        _world = ProcessGroup.of(range(dist.get_world_size()), timeout)
+    assert _world is not None
+    return _world

@@ -1,0 +1,191 @@
+"""Persistent threads, one for each device, that run jobs side by side and can wait for each other safely."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from lightning_dpx.gradients.group import DivergedError
+from lightning_dpx.timing.timeline import Timeline, active, phase
+
+T = TypeVar("T")
+
+
+class _Abandoned(BaseException):
+    """Unwinds a member whose peer has failed."""
+
+
+class Team:
+    """Member 0 is the calling thread, and each other member has a thread of its own.
+
+    Every wait goes through `wait`, so the team knows who is running. That lets it turn a deadlock into an error, pass
+    one member's exception to the caller, and, with `take_turns`, run one member at a time in a fixed order.
+    """
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.devices = list(devices)
+        self.timelines: list[Timeline | None] = [None] * len(devices)
+        self.take_turns = False
+        #: Seconds after which a member stops waiting for its turn and ends `take_turns`; negative for never.
+        self.patience = -1.0
+        #: How many jobs have failed. Whatever a failed job left half done is void.
+        self.failures = 0
+        self._mutex = threading.Lock()
+        self._gates = [threading.Lock() for _ in devices]
+        for gate in self._gates:
+            gate.acquire()
+        self._inboxes: list[deque[Callable[[], None] | None]] = [deque() for _ in devices]
+        self._running = {0}
+        self._parked: dict[int, tuple[Callable[[], bool], str]] = {}
+        self._busy: set[int] = set()
+        self._failure: BaseException | None = None
+        self._depth = 0
+        self._threads = [
+            threading.Thread(target=self._live, args=(rank,), name=f"dpx-replica-{rank}", daemon=True)
+            for rank in range(1, len(devices))
+        ]
+        for rank, thread in enumerate(self._threads, 1):
+            self._parked[rank] = (partial(bool, self._inboxes[rank]), "the end of its step")
+            thread.start()
+
+    def run(self, job: Callable[[int], T], size: int) -> list[T]:
+        """`job(rank)` on the first `size` members, under the caller's grad mode. The first exception is raised here."""
+        results: dict[int, T] = {}
+        inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def follow(rank: int) -> None:
+            active.timeline = self.timelines[rank]
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+                results[rank] = job(rank)
+
+        self._depth += 1
+        try:
+            with self._mutex:
+                for rank in range(1, size):
+                    self._busy.add(rank)
+                    self._inboxes[rank].append(partial(follow, rank))
+                self._dispatch()
+            results[0] = job(0)
+            self.wait(0, lambda: len(results) == size, "the end of its step")
+        except BaseException as error:
+            if self._depth == 1:
+                self._recover(error)
+            raise
+        finally:
+            self._depth -= 1
+        return [results[rank] for rank in range(size)]
+
+    def wait(self, rank: int, ready: Callable[[], bool], doing: str) -> None:
+        """Block member `rank` until `ready()`, which only other members of the team can bring about."""
+        with phase["wait"]:
+            self._park(rank, lambda: ready() or self._failure is not None, doing)
+        if self._failure is not None:
+            raise self._failure if rank == 0 else _Abandoned
+
+    def notify(self) -> None:
+        """Let members go on whose wait the caller has just ended."""
+        with self._mutex:
+            self._dispatch()
+
+    def insist_on_turns(self, rank: int) -> None:
+        """From here on, run one member at a time. Returns once `rank` is the only one running."""
+        if not self.take_turns or self.patience >= 0:
+            self.take_turns, self.patience = True, -1.0
+            self.wait(rank, lambda: True, "its turn")
+
+    def serve(self, rank: int) -> None:
+        """Inside a job, run further jobs from member 0 until it calls `dismiss`."""
+        inbox = self._inboxes[rank]
+        while True:
+            with phase["idle"]:
+                self._park(rank, lambda: bool(inbox) or self._failure is not None, "optimizer.step")
+            if self._failure is not None:
+                raise _Abandoned
+            if (job := inbox.popleft()) is None:
+                return
+            job()
+
+    def dismiss(self, size: int) -> None:
+        with self._mutex:
+            for inbox in self._inboxes[1:size]:
+                inbox.append(None)
+            self._dispatch()
+
+    def close(self) -> None:
+        self.take_turns = False
+        self.dismiss(len(self.devices))
+        for rank, thread in enumerate(self._threads, 1):
+            if rank not in self._busy:  # a busy one was interrupted twice, and ends when its job does
+                thread.join()
+
+    def _live(self, rank: int) -> None:
+        inbox = self._inboxes[rank]
+        self._await_gate(rank)
+        if self.devices[rank].type == "cuda":
+            torch.cuda.set_device(self.devices[rank])
+        while (job := inbox.popleft()) is not None:
+            try:
+                job()
+            except BaseException as error:
+                with self._mutex:
+                    self._failure = self._failure or error
+                    while inbox and self._depth:  # what member 0 posted for the failed job
+                        inbox.pop()
+            del job
+            self._park(rank, partial(bool, inbox), "the end of its step", idle=True)
+
+    def _park(self, rank: int, ready: Callable[[], bool], doing: str, idle: bool = False) -> None:
+        with self._mutex:
+            if idle and not self._inboxes[rank]:
+                self._busy.discard(rank)
+            self._running.discard(rank)
+            self._parked[rank] = (ready, doing)
+            self._dispatch()
+        self._await_gate(rank)
+
+    def _await_gate(self, rank: int) -> None:
+        while not self._gates[rank].acquire(timeout=self.patience):
+            with self._mutex:
+                if self.patience >= 0 and rank in self._parked and self._parked[rank][0]():
+                    self.take_turns = False
+                    self._dispatch()
+
+    def _dispatch(self) -> None:
+        for rank in sorted(self._parked):
+            if self.take_turns and self._running:
+                return
+            if self._parked[rank][0]():
+                del self._parked[rank]
+                self._running.add(rank)
+                self._gates[rank].release()
+        if not self._running and self._failure is None:
+            self._failure = DivergedError([doing for _, (_, doing) in sorted(self._parked.items())])
+            self._dispatch()
+
+    def _recover(self, error: BaseException) -> None:
+        """Unwind the other members, and leave the team ready for another job."""
+        with self._mutex:
+            self._failure = self._failure or error
+            # Ctrl-C can strike between parking and passing the gate.
+            self._parked.pop(0, None)
+            self._gates[0].acquire(blocking=False)
+        self._park(0, lambda: not self._busy, "the end of its step")
+        self._failure = None
+        self.failures += 1
+
+
+@contextmanager
+def sharing_cores(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Divide torch's threads among CPU workers, as Lightning does among processes, unless the user has set a number."""
+    before = torch.get_num_threads()
+    if devices[0].type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, before // len(devices)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,83 @@
+"""A group of a team's threads."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dpx._private.autograd import add_all, copy_all
+from lightning_dpx.gradients.flat import moved
+from lightning_dpx.gradients.group import DivergedError, Group, Pending, agreed
+from lightning_dpx.gradients.team import Team
+from lightning_dpx.timing.timeline import count, phase
+
+
+@dataclass
+class _Meeting:
+    posts: dict[int, tuple[str, Sequence[Tensor], Any]] = field(default_factory=dict)
+    over: bool = False
+
+
+class ThreadGroup(Group):
+    """One thread's handle. The last member to arrive at a sum computes it, always in rank order."""
+
+    def __init__(self, team: Team, rank: int, size: int, meetings: dict[int, _Meeting], lock: threading.Lock) -> None:
+        self.rank, self.size = rank, size
+        self._team, self._meetings, self._lock = team, meetings, lock
+        self._calls = 0
+
+    @classmethod
+    def members(cls, team: Team, size: int) -> list["ThreadGroup"]:
+        meetings: dict[int, _Meeting] = {}
+        lock = threading.Lock()
+        return [cls(team, rank, size, meetings, lock) for rank in range(size)]
+
+    def exchange(self, note: Any) -> list[Any]:
+        return self._post("an exchange", (), note, "a collective call")()
+
+    def meet(self, doing: str, note: Any = None) -> list[Any]:
+        return agreed(self._post("an exchange", (), (doing, note), doing)())
+
+    def start_sum(
+        self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
+    ) -> Pending:
+        count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
+        pending = self._post("a backward pass", tensors, (note, wanted), "a backward pass")
+        return lambda: [note for note, _ in pending()]
+
+    def _post(self, kind: str, tensors: Sequence[Tensor], note: Any, doing: str) -> Pending:
+        self._calls += 1
+        with self._lock:
+            meeting = self._meetings.setdefault(self._calls, _Meeting())
+            meeting.posts[self.rank] = (kind, tensors, note)
+            last = len(meeting.posts) == self.size
+            if last:
+                del self._meetings[self._calls]
+        if last:
+            self._hold(meeting)
+            meeting.over = True
+            self._team.notify()
+
+        def finish() -> list[Any]:
+            if not meeting.over:
+                self._team.wait(self.rank, lambda: meeting.over, doing)
+            return [meeting.posts[rank][2] for rank in range(self.size)]
+
+        return finish
+
+    def _hold(self, meeting: _Meeting) -> None:
+        kinds, tensors, notes = zip(*(meeting.posts[rank] for rank in range(self.size)))
+        if len(set(kinds)) > 1:
+            raise DivergedError(kinds)
+        if not tensors[0]:
+            return
+        devices = self._team.devices
+        with phase["communication"], torch.no_grad():
+            for rank in range(1, self.size):
+                add_all(tensors[0], moved(tensors[rank], devices[0]))
+            for rank in range(1, self.size):
+                if notes[rank][1]:
+                    copy_all(tensors[rank], moved(tensors[0], devices[rank]))

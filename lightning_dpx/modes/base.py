@@ -1,0 +1,282 @@
+"""What the strategy asks of a mode, and what all modes do alike."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_dpx._private import loops
+from lightning_dpx._private import trainer as inside
+from lightning_dpx._private.autograd import intercepted
+from lightning_dpx.gradients.passes import Passes, route
+from lightning_dpx.gradients.reducer import Reducer
+from lightning_dpx.gradients.replica import Replica, current
+from lightning_dpx.modes import curvature
+from lightning_dpx.modes.resume import Bookmark
+from lightning_dpx.patching import replaced
+from lightning_dpx.timing.timeline import Timeline
+
+if TYPE_CHECKING:
+    from lightning_dpx.strategy import DPXStrategy
+
+T = TypeVar("T")
+Closure = Callable[[], Any]
+
+_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+
+
+class Mode:
+    """Runs one call of `fit`, `validate`, `test` or `predict`."""
+
+    name: str
+    #: Whether each replica is a process.
+    multiprocess = False
+    sharded = False
+
+    def __init__(self, strategy: "DPXStrategy", trainer: pl.Trainer) -> None:
+        self.strategy, self.trainer, self.options = strategy, trainer, strategy.options
+        self.module = trainer.lightning_module
+        self.device = strategy.root_device
+        self.fitting = trainer.state.fn == TrainerFn.FITTING
+        self.bookmark = Bookmark(trainer, self.device)
+        #: Undoes, when closed, all that the mode has done to the Trainer, the module and torch.
+        self.cleanup = ExitStack()
+        self.second_order = False
+        #: The real samples that each replica has in the latest batch, if the mode counts them.
+        self.counts: tuple[int, ...] = ()
+        #: The global batch of the first training loader, if it has one size.
+        self.global_batch: int | None = None
+        self._steps = 0
+        self._updating = self._updated = False
+        self._announced = False
+        self._tracked = -1
+
+    # Life cycle
+
+    def open(self) -> None:
+        """Before the module's `setup` hook."""
+        self.replica = self._make_replica()
+        self.passes = self._make_passes(self.replica, self._make_reducer())
+        self.cleanup.enter_context(loops.adapt(self.trainer, self, self.sharded))
+        self.cleanup.enter_context(intercepted(route))
+        self.cleanup.callback(setattr, current, "replica", current.replica)
+        current.replica = self.replica
+
+    def _make_replica(self) -> Replica:
+        replica = Replica(self.device)
+        replica.module = self.module
+        return replica
+
+    def _make_reducer(self) -> Reducer:
+        return Reducer(self.replica.group)
+
+    def _make_passes(self, replica: Replica, reducer: Reducer) -> Passes:
+        return Passes(replica, reducer, summed=self.options.loss_reduction == "sum")
+
+    def place_module(self) -> None:
+        """Once the module is on its device, and before there are optimizers."""
+
+    def start(self) -> None:
+        """Once there are optimizers."""
+        if not self.fitting:
+            return
+        self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
+        if not self.module.automatic_optimization:
+            for optimizer in (*self.strategy.all_optimizers, *inside.lightning_optimizers(self.strategy)):
+                self.cleanup.enter_context(replaced(optimizer, "step", self._stepping_through_mode(optimizer)))
+
+    def _stepping_through_mode(self, optimizer: Any) -> Callable[..., Any]:
+        step = optimizer.step
+
+        @wraps(step)
+        def through(*args: Any, **kwargs: Any) -> Any:
+            closure = kwargs.get("closure") or next(filter(callable, args[:1]), None)
+            if closure is None:
+                return self.update(optimizer, lambda _: step(*args, **kwargs), None)
+            if "closure" in kwargs:
+                return self.update(optimizer, lambda wrapped: step(*args, **{**kwargs, "closure": wrapped}), closure)
+            return self.update(optimizer, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
+
+        return through
+
+    def fail(self, exception: BaseException) -> None:
+        """The run is ending with an exception, which other processes may know nothing of."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.bookmark.state()
+
+    def attach(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:
+        """Give each follower in this process a timeline, or with None, take them away."""
+        return []
+
+    def take_turns(self, patience_s: float | None) -> bool:
+        """Have this process's replicas run one at a time, or with None, side by side again. Says whether they do."""
+        return False
+
+    # Data
+
+    def prepare(self, loader: Any, stage: RunningStage) -> Any:
+        raise NotImplementedError
+
+    def _announce(self, stage: RunningStage, global_batch: int | None) -> None:
+        if self.fitting and stage != RunningStage.TRAINING:
+            return
+        if self._announced and len(inside.training_loaders(self.trainer)) > 1:
+            return
+        self.global_batch = global_batch
+        self.bookmark.note_global_batch(global_batch)
+        if self._announced:
+            return
+        self._announced = True
+        replicas = self.strategy.num_replicas
+        sizes = "batch sizes are the loader's own"
+        if global_batch is not None:
+            share, extra = divmod(global_batch, replicas)
+            sizes = f"batch {share}{f' or {share + 1}' if extra else ''} per device, {global_batch} global"
+        devices = f"{replicas} {self.device.type.upper()} device{'s' * (replicas > 1)}"
+        rank_zero_info(
+            f"DPX: {self.name.upper() if replicas > 1 else 'no replicas'} on {devices} ({self.strategy.reason}); {sizes}."
+        )
+
+    def begin_epoch(self) -> bool:
+        """Says whether the random state has just been restored from a checkpoint."""
+        self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
+        if self.second_order:
+            warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")  # we break that cycle
+        self._tracked = -1
+        return self.bookmark.begin_epoch()
+
+    def transferred(self, batch: Any) -> None:
+        """After a batch of the user's module has been through the transfer hooks."""
+
+    def on_train_batch_start(self, batch: Any) -> None:
+        """After the user's hooks of that name."""
+
+    # Steps
+
+    def _parameters(self) -> list[Tensor]:
+        optimized = (
+            p for optimizer in self.strategy.all_optimizers for group in optimizer.param_groups for p in group["params"]
+        )
+        return list(dict.fromkeys([*self.module.parameters(), *optimized]))
+
+    def _track(self, parameters: list[Tensor]) -> None:
+        self.passes.track(parameters)
+
+    def _begin_step(self, name: str, everyone: Iterable[Passes]) -> None:
+        optimized = sum(len(group["params"]) for o in self.strategy.all_optimizers for group in o.param_groups)
+        if optimized != self._tracked:
+            self._tracked = optimized
+            self._track(self._parameters())
+        self._steps += 1
+        self._updated = False
+        automatic = name == "training_step" and self.module.automatic_optimization
+        size = self.trainer.accumulate_grad_batches if automatic else 1
+        opens = name == "training_step" and (size == 1 or self.trainer.fit_loop.batch_idx % size == 0)
+        closes = size == 1 or inside.closes_window(self.trainer)
+        for passes in everyone:
+            passes.replica.begin_step(self._steps)
+            passes.begin_step(opens)
+            passes.automatic, passes.window_size, passes.closes_window = automatic, size, closes
+            passes.second_order = self.second_order and name == "training_step"
+
+    def _precision(self, name: str) -> AbstractContextManager[Any]:
+        return getattr(self.strategy.precision_plugin, _CONTEXTS[name])()
+
+    def _twice_differentiable(self) -> AbstractContextManager[Any]:
+        """The fused attention kernels have no second derivative."""
+        return sdpa_kernel(SDPBackend.MATH) if self.second_order else nullcontext()
+
+    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._begin_step(name, [self.passes])
+        with self._twice_differentiable():
+            output = self._call_step(name, args, kwargs)
+        self._end_step(name, output)
+        return output
+
+    def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._precision(name):
+            return getattr(self.module, name)(*args, **kwargs)
+
+    def _end_step(self, name: str, output: Any) -> None:
+        if not self.passes.automatic:
+            self._release(gradients=self._updated)
+
+    def _release(self, gradients: bool) -> None:
+        self.passes.release(gradients)
+
+    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        with official(self.passes):
+            return Strategy.backward(self.strategy, loss, optimizer, *args, **kwargs)
+
+    def end_closure(self, loss: Any) -> Any:
+        """After a step and its backward pass, if it had one. Returns the loss that the optimizer should see."""
+        if self.passes.automatic and not self.passes.loop_pass_made:
+            self.passes.join_loop_pass()
+        return loss
+
+    def update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
+        """Run `step(closure)`, which is the optimizer's step."""
+        if self._updating:
+            return step(closure)
+        self._updating = True
+        try:
+            with self._twice_differentiable():
+                return self._update(optimizer, step, closure)
+        finally:
+            self._updating, self._updated = False, True
+            if self.module.automatic_optimization:
+                self._release(gradients=True)
+
+    def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
+        return step(closure and partial(self._run_closure, closure))
+
+    def _run_closure(self, closure: Closure) -> Any:
+        return self.end_closure(closure())
+
+    # The strategy's view of other replicas
+
+    @property
+    def peers(self) -> Replica | None:
+        """The calling thread's replica, if others are running the same code."""
+        replica = current.replica
+        return replica if replica is not None and replica.has_peers else None
+
+    @property
+    def in_short_batch(self) -> bool:
+        """Whether a step is running that other replicas would be running too, if the batch had samples for them."""
+        return False
+
+    def barrier(self) -> None:
+        if replica := self.peers:
+            replica.group.meet("`barrier`")
+
+    def broadcast(self, value: T, source: int) -> T:
+        return value
+
+    def seen_from_here(self, what: str, value: T) -> T:
+        """The strategy's attribute `what`, as the calling thread's replica should see it."""
+        return value
+
+
+@contextmanager
+def official(passes: Passes) -> Iterator[None]:
+    passes.official = True
+    try:
+        yield
+    finally:
+        passes.official = False

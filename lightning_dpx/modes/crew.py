@@ -1,0 +1,134 @@
+"""DP's replicas: the user's module on the calling thread, and a follower on a thread of its own for each other device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor
+
+from lightning_dpx._private.metrics import set_step_value
+from lightning_dpx._private.modules import is_compiled
+from lightning_dpx.gradients.group import Alone
+from lightning_dpx.gradients.joints import Reach
+from lightning_dpx.gradients.passes import Passes
+from lightning_dpx.gradients.reducer import Reducer
+from lightning_dpx.gradients.replica import Replica, current
+from lightning_dpx.gradients.team import Team, sharing_cores
+from lightning_dpx.gradients.threads import ThreadGroup
+from lightning_dpx.modes.follower import Follower
+from lightning_dpx.modes.journal import combine
+from lightning_dpx.patching import replaced
+from lightning_dpx.timing.timeline import phase
+
+T = TypeVar("T")
+
+
+class Crew:
+    def __init__(
+        self, primary: pl.LightningModule, passes: Passes, devices: Sequence[torch.device], cleanup: ExitStack
+    ):
+        if any(map(is_compiled, primary.modules())):
+            raise ValueError(
+                "DP cannot run a module made by `torch.compile`: its compiled code is bound to one copy of the weights."
+                ' Use `DPXStrategy(mode="ddp")`, or do without `torch.compile`.'
+            )
+        self.followers = []
+        for device in devices[1:]:
+            replica = Replica(device)
+            replica.hooks_run_everywhere = False
+            self.followers.append(Follower(primary, Passes(replica, Reducer(replica.group), summed=passes.summed)))
+        self.passes = [passes, *(follower.passes for follower in self.followers)]
+        self.modules = [primary, *(follower.module for follower in self.followers)]
+        cleanup.enter_context(sharing_cores(devices))
+        self.team = Team(devices)
+        cleanup.callback(self.team.close)
+        self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}
+        if len(set(devices)) < len(devices):
+            cleanup.enter_context(replaced(torch, "get_rng_state", self._alone_with(torch.get_rng_state)))
+
+    def _alone_with(self, get_rng_state: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Activation checkpointing rewinds the generator to repeat a block's dropout. Replicas that share a generator
+        would draw from it in between, so from the first checkpoint on they take turns."""
+
+        def get() -> Tensor:
+            replica = current.replica
+            if replica is not None and replica.group.size > 1 and replica in (p.replica for p in self.passes):
+                self.team.insist_on_turns(replica.group.rank)
+            return get_rng_state()
+
+        return get
+
+    def _members(self, size: int) -> list[ThreadGroup]:
+        key = (self.team.failures, size)
+        if key not in self._groups:
+            self._groups[key] = ThreadGroup.members(self.team, size)
+        return self._groups[key]
+
+    def run(self, job: Callable[[int], T], counts: Sequence[int], *, gradients_to_all: bool = True) -> list[T]:
+        """`job(rank)` on one replica for each of `counts`. Only those with samples take part in collective calls."""
+        active = tuple(filter(None, counts))
+        everyone, stepping = self._members(len(counts)), self._members(len(active))
+        primary = self.passes[0]
+        before = [(p.replica.group, p.replica.counts, p.reducer.group, p.driver) for p in self.passes]
+        for rank, passes in enumerate(self.passes[: len(counts)]):
+            replica = passes.replica
+            replica.group, replica.counts = (stepping[rank], active) if rank < len(active) else (Alone(), (0,))
+            passes.reducer.group, passes.all_counts = everyone[rank], tuple(counts)
+            passes.reducer.receives = gradients_to_all or passes is primary
+            passes.driver = None
+
+        def work(rank: int) -> T:
+            current.replica = self.passes[rank].replica
+            return job(rank)
+
+        try:
+            return self.team.run(work, len(counts))
+        finally:
+            for passes, (group, own_counts, reducing, driver) in zip(self.passes, before):
+                passes.replica.group, passes.replica.counts = group, own_counts
+                passes.reducer.group, passes.driver = reducing, driver
+
+    def track(self, parameters: list[Tensor]) -> None:
+        self.passes[0].track(parameters)
+        for follower in self.followers:
+            follower.mirror.refresh_state()
+            follower.passes.track([follower.mirror.twin_of(parameter) for parameter in parameters])
+
+    def refresh(self, active: int, weights: bool = True) -> None:
+        with phase["replicate"]:
+            for follower in self.followers[: active - 1]:
+                follower.refresh(weights)
+
+    def collect(self, counts: Sequence[int]) -> None:
+        """Bring the followers' appends and metric updates to the user's module, in replica order."""
+        values: dict[int, tuple[Any, list[Any], list[float]]] = {}
+        for follower, samples in zip(self.followers, counts[1:]):
+
+            def note(metric: Any, value: Any, own: bool, samples: int = samples) -> None:
+                if isinstance(value, Tensor) and (own or id(metric) not in values):
+                    _, seen, weights = values.setdefault(id(metric), (metric, [], []))
+                    seen.append(value.detach())
+                    weights.append(samples if own else counts[0])
+
+            follower.mirror.collect()
+            follower.replay_metrics(note)
+        for metric, seen, weights in values.values():
+            if len({value.shape for value in seen}) == 1:
+                set_step_value(metric, combine("mean", seen, weights))
+
+    def watch_for_strays(self, watch: bool) -> None:
+        for passes in self.passes[1:]:
+            passes.inspect = self._refuse_strays if watch else None
+
+    def _refuse_strays(self, seen: Reach) -> None:
+        """On one device this would pass unnoticed, and then fail or mislead on two GPUs."""
+        for leaf in seen.leaves:
+            if self.passes[0].position(leaf) is not None:
+                name = next((name for name, p in self.modules[0].named_parameters() if p is leaf), "a parameter")
+                raise RuntimeError(
+                    f"A DP replica computed with `{name}` of the original module, not with its own copy. A lambda or"
+                    " closure that captures `self` does this, and so does a global that holds the module. Make it a"
+                    ' method, or use `DPXStrategy(mode="ddp")`.'
+                )

@@ -1,0 +1,401 @@
+"""DP: one process, and a thread for each device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+
+from lightning_dpx._private import trainer as inside
+from lightning_dpx._private.autograd import EngineCall, version
+from lightning_dpx.batching.randomness import derived_seed, generator_of
+from lightning_dpx.batching.seat import Seat
+from lightning_dpx.batching.shards import leaves
+from lightning_dpx.gradients import drift
+from lightning_dpx.gradients.group import Alone
+from lightning_dpx.gradients.joints import reach
+from lightning_dpx.gradients.replica import Claim, current, weights_of
+from lightning_dpx.gradients.window import take_gradients
+from lightning_dpx.modes.base import Closure, official
+from lightning_dpx.modes.crew import Crew
+from lightning_dpx.modes.follower import OptimizerView, SchedulerView
+from lightning_dpx.modes.journal import ThreadJournal, combine
+from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
+from lightning_dpx.timing.timeline import Timeline, phase
+
+T = TypeVar("T")
+
+
+class DP(Replicated):
+    name = "dp"
+    journal: ThreadJournal
+
+    def open(self) -> None:
+        self.devices = list(self.strategy.parallel_devices or ())
+        self.seat = Seat(len(self.devices), range(len(self.devices)))
+        self.journal = ThreadJournal()
+        self._crew: Crew | None = None
+        self._scattered = False
+        self._versions: list[int] | None = None
+        self._batch_before_hooks: Any = None
+        self._losses: list[Tensor | None] = []
+        self._returned_loss: Tensor | None = None
+        self._views: dict[tuple[int, int], Any] = {}
+        self._update_result: Any = None
+        #: Under manual optimization: what each replica's closure has returned, and what the optimizer got for it.
+        self._closure_losses: list[Any] = []
+        self._closure_loss: Any = None
+        super().open()
+        self.replica.hooks_run_everywhere = False
+
+    @property
+    def crew(self) -> Crew:
+        """Built at the first batch, when hooks such as `on_fit_start` have finished the module."""
+        if self._crew is None:
+            self._crew = Crew(self.module, self.passes, self.devices, self.cleanup)
+            # Threads that draw from one generator repeat their draws only if they always run in the same order.
+            self._crew.team.take_turns = torch.are_deterministic_algorithms_enabled()
+            self._seed_devices()
+            if scaler := getattr(self.strategy.precision_plugin, "scaler", None):
+                scaler.scale(torch.zeros((), device=self.device))  # it sets itself up on first use, with no lock
+        return self._crew
+
+    @property
+    def _active(self) -> tuple[int, ...]:
+        return self.counts[: len(self.batches)]
+
+    def _seed_devices(self) -> None:
+        for rank, device in enumerate(self.devices):
+            if device != self.device:
+                generator_of(device).manual_seed(derived_seed(rank, self.trainer.current_epoch))
+
+    def attach(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:
+        timelines = [make_timeline(device) for device in self.devices[1:]] if make_timeline else []
+        self.crew.team.timelines[1:] = timelines or [None] * (len(self.devices) - 1)
+        return timelines
+
+    def take_turns(self, patience_s: float | None) -> bool:
+        team = self.crew.team
+        took_turns = team.take_turns
+        if not took_turns or team.patience >= 0:
+            team.take_turns, team.patience = patience_s is not None, -1.0 if patience_s is None else patience_s
+        return took_turns
+
+    # Batches
+
+    def begin_epoch(self) -> bool:
+        restored = super().begin_epoch()
+        self._seed_devices()
+        return restored
+
+    def begin_evaluation(self) -> None:
+        self._versions = None
+
+    def begin_batch(self, tree: Any) -> list[Any]:
+        batches = super().begin_batch(tree)
+        self.journal.samples = sum(self.counts)
+        self._scattered = False
+        return batches
+
+    def end_batch(self) -> None:
+        self._batch_before_hooks, self._losses, self._returned_loss = None, [], None
+        super().end_batch()
+
+    def scatter(self, dataloader_idx: int) -> list[Any]:
+        crew, hooked = self.crew, inside.overrides_transfer(self.trainer)
+        if hooked:
+            self._refresh()
+        with phase["scatter"]:
+            for rank, follower in enumerate(crew.followers[: len(self.batches) - 1], 1):
+                with follower.on_device():
+                    self.batches[rank] = inside.transfer(
+                        self.trainer, follower.module, self.batches[rank], dataloader_idx
+                    )
+            if hooked:
+                crew.collect(self._active)
+        self._scattered = True
+        return self.batches[1:]
+
+    def transferred(self, batch: Any) -> None:
+        if self.trainer.training and self.batches and not self._scattered:
+            self.scatter(0)
+            owners = [self.module, *(c for c in self.trainer.callbacks if not inside.is_built_in(c))]  # type: ignore[attr-defined]
+            if any(is_overridden("on_train_batch_start", owner) for owner in owners):
+                self._batch_before_hooks = _imprint(batch)
+
+    def on_train_batch_start(self, batch: Any) -> None:
+        before, self._batch_before_hooks = self._batch_before_hooks, None
+        if before is not None and before[1] != _imprint(batch)[1]:
+            raise RuntimeError(
+                "`on_train_batch_start` edited the batch, but in DP it sees only the first replica's shard. Make the"
+                " edit in `on_after_batch_transfer`, which runs for every shard."
+            )
+
+    def brought_home(self, value: T) -> T:
+        return value if len(set(self.devices)) == 1 else move_data_to_device(value, self.device)
+
+    # Steps
+
+    def _track(self, parameters: list[Tensor]) -> None:
+        self.crew.track(parameters)
+
+    def _refresh(self) -> None:
+        """Evaluation copies the weights for its first batch, and again only if something has edited them."""
+        if self.trainer.training:
+            self.crew.refresh(len(self.batches))
+            return
+        versions = self.crew.followers[0].mirror.weight_versions()
+        stale = versions != self._versions
+        self.crew.refresh(len(self.devices) if stale else len(self.batches), weights=stale)
+        self._versions = versions
+
+    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        crew, training = self.crew, name == "training_step"
+        self._begin_step(name, crew.passes)
+        self._refresh()
+        manual = training and not self.passes.automatic
+        checks = training and drift.is_due(self._training_batches)
+        crew.watch_for_strays(checks)
+        if manual:
+            for rank, follower in enumerate(crew.followers, 1):
+                if rank < len(self.batches):
+                    follower.refresh_gradients(self.passes.parameters)
+                else:
+                    follower.stale = True
+
+        def work(rank: int) -> Any:
+            own = (self.batches[rank], *args[1:]) if rank else args
+            if name == "predict_step" and len(args) > 1:
+                own = (own[0], args[1] + rank, *args[2:])
+            with (
+                phase["forward" if training else "validation"],
+                self._precision(name),
+                inside.running_as(crew.modules[rank], name),
+            ):
+                output = getattr(crew.modules[rank], name)(*own, **kwargs)
+            if manual and checks:
+                drift.check(crew.passes[rank].group, crew.passes[rank].parameters, "weights")
+            return output
+
+        self.journal.open(len(self.batches))
+        # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
+        with self._twice_differentiable(), self._precision(name):
+            outputs = crew.run(work, self._active)
+            with phase["gather"]:
+                crew.collect(self._active)
+                self.journal.close(self.module, self.device)
+        self._end_step(name, outputs)
+        if not training:
+            self.outputs = [outputs[0], *map(self.brought_home, outputs[1:])]
+            return outputs[0]
+        with phase["gather"]:
+            return self._merged(outputs, keep_graph=not manual)
+
+    def _global_loss(self, losses: list[Any]) -> Any:
+        claims = [
+            Claim(0 if loss is None else samples, passes.replica.items)
+            for passes, samples, loss in zip(self.crew.passes, self.counts, losses)
+        ]
+        weights = [weight for weight, loss in zip(weights_of(claims, self.passes.summed), losses) if loss is not None]
+        values = [
+            loss.detach().to(self.device) if isinstance(loss, Tensor) else loss for loss in losses if loss is not None
+        ]
+        return combine("sum" if self.passes.summed else "mean", values, weights) if values else None
+
+    def _merged(self, outputs: list[Any], keep_graph: bool) -> Any:
+        """The first replica's output, with the global loss in place of its own."""
+        losses = [loss_of(output) for output in outputs]
+        first = next((k for k, output in enumerate(outputs) if output is not None), 0)
+        output = outputs[first] if not first else self.brought_home(outputs[first])
+        if losses[first] is None:
+            return output
+        loss = self._global_loss(losses).clone()
+        if keep_graph:
+            loss = with_value(losses[0], loss).requires_grad_()
+            self._losses, self._returned_loss = losses, loss
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def _release(self, gradients: bool) -> None:
+        for passes in self.crew.passes:
+            passes.release(gradients)
+
+    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        plugin, replica = self.strategy.precision_plugin, current.replica
+        if replica is not None and replica is not self.replica:
+            assert replica.passes is not None
+            scaler = getattr(plugin, "scaler", None)
+            with official(replica.passes):
+                plugin.backward(scaler.scale(loss) if scaler else loss, replica.module, optimizer, *args, **kwargs)
+            return loss.detach()
+        if self._returned_loss is None:
+            return super().backward(loss, optimizer, args, kwargs)
+
+        loss = plugin.pre_backward(loss, self.module)
+        # What Lightning has multiplied the loss by, for accumulation and loss scaling.
+        (factor,) = EngineCall([loss], [torch.ones_like(loss)], False, False, [self._returned_loss], False, False).run()
+        self._backward_everywhere(factor, optimizer, args, kwargs)
+        return plugin.post_backward(loss, self.module)
+
+    def _backward_everywhere(self, factor: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Replicas without a loss take part too, since they may hold gradients from earlier in the window."""
+        crew = self.crew
+        losses, self._losses, self._returned_loss = self._losses, [], None
+        careful = any(passes.careful or passes.replica.entangled for passes in crew.passes)
+
+        def work(rank: int) -> None:
+            passes, module = crew.passes[rank], crew.modules[rank]
+            passes.careful = careful
+            loss = losses[rank] if rank < len(losses) else None
+            if loss is not None:
+                with official(passes), inside.running_as(module, "backward"):
+                    self.strategy.precision_plugin.backward(loss * factor.to(loss), module, optimizer, *args, **kwargs)
+            if not passes.loop_pass_made:
+                if loss is not None and passes.went_local:
+                    raise drift.error("gradients")
+                passes.join_loop_pass()
+            if rank and passes.closes_window:
+                take_gradients(passes.parameters)
+
+        crew.run(work, self.counts, gradients_to_all=False)
+
+    def end_closure(self, loss: Any) -> Any:
+        if self.passes.automatic and not self.passes.loop_pass_made:
+            self._backward_everywhere(None, None, (), {})
+        return loss
+
+    # The optimizer
+
+    def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
+        if self.module.automatic_optimization:
+            with self._driving(self.counts):
+                return super()._update(optimizer, step, closure)
+        if not self.replica.has_peers:
+            return step(closure)
+        crew, counts = self.crew, self._active
+        closures = self._meet_at_step(optimizer, closure)
+        own = {p for group in optimizer.param_groups for p in group["params"]}
+
+        def refresh() -> None:
+            with phase["replicate"]:
+                for follower in crew.followers[: len(counts) - 1]:
+                    follower.mirror.refresh_weights(own)
+
+        def everywhere() -> Any:
+            refresh()
+            self._closure_losses = crew.run(lambda rank: closures[rank](), counts)
+            self._closure_loss = with_value(self._closure_losses[0], self._global_loss(self._closure_losses))
+            return self._closure_loss
+
+        with self._driving(counts):
+            self._update_result = step(closure and everywhere)
+        self._closure_losses, self._closure_loss = [], None
+        refresh()
+        crew.team.dismiss(len(counts))
+        return self._update_result
+
+    def _meet_at_step(self, optimizer: Any, closure: Closure | None) -> list[Any]:
+        replica = current.replica
+        assert replica is not None and replica.passes is not None
+        raw = getattr(optimizer, "optimizer", optimizer) if optimizer not in self.strategy.all_optimizers else optimizer
+        doing = f"the step of optimizer {self.strategy.all_optimizers.index(raw)}{' with a closure' * bool(closure)}"
+        closures, local = zip(*replica.group.meet(doing, (closure, replica.passes.went_local)))
+        if any(local) and drift.is_due(self._training_batches):
+            positions = [self.passes.position(p) for group in raw.param_groups for p in group["params"]]
+            drift.check(
+                replica.group, [replica.passes.parameters[i].grad for i in positions if i is not None], "gradients"
+            )
+        return list(closures)
+
+    def _follow_step(self, rank: int, optimizer: Any, closure: Closure | None) -> Any:
+        self._meet_at_step(optimizer, closure)
+        self.crew.team.serve(rank)
+        return self._update_result
+
+    def _driving(self, counts: tuple[int, ...]) -> Any:
+        """The context in which the optimizer runs alone, and the followers join any derivative that it takes."""
+        return _Driving(self.passes, partial(self._drive, counts))
+
+    def _drive(self, counts: tuple[int, ...], call: EngineCall) -> Any:
+        crew, positions = self.crew, [self.passes.position(x) for x in call.inputs]
+        if len(call.outputs) == 1 and call.outputs[0] is self._closure_loss:
+            return crew.run(partial(self._differentiate_closure, call, positions), counts)[0]
+        if not reach(call.outputs, through_joints=False).joints:
+            raise RuntimeError(
+                "The optimizer took a derivative of the first replica's own loss, which in DP covers one shard. Take it"
+                ' in `training_step` or in the closure, or use `DPXStrategy(mode="ddp")`.'
+            )
+
+        def work(rank: int) -> Any:
+            passes = crew.passes[rank]
+            if not rank:
+                return passes.run(call, claim=Claim(1))
+            inputs = [_NOTHING if i is None else passes.parameters[i] for i in positions]
+            with phase["hvp"]:
+                passes.run(replace(call, outputs=(), seeds=(), inputs=inputs), claim=Claim(0))
+            if call.accumulate_grad and passes.automatic:
+                take_gradients(passes.parameters)
+            return None
+
+        return crew.run(work, counts)[0]
+
+    def _differentiate_closure(self, call: EngineCall, positions: list[int | None], rank: int) -> Any:
+        passes, loss = self.crew.passes[rank], self._closure_losses[rank]
+        inputs = [_NOTHING if i is None else passes.parameters[i] for i in positions] if rank else call.inputs
+        with phase["backward"]:
+            return passes.run(replace(call, outputs=[loss], seeds=[call.seeds[0].to(loss)], inputs=inputs))  # type: ignore[union-attr]
+
+    # The strategy's view of other replicas
+
+    def broadcast(self, value: T, source: int) -> T:
+        if (replica := self.peers) is None:
+            return value
+        value = replica.group.meet("`broadcast`", value)[source]
+        if isinstance(value, Tensor) and replica.group.rank != source:
+            value = value.to(replica.device if value.device == self.devices[source] else value.device, copy=True)  # type: ignore[assignment]
+        replica.group.meet("`broadcast`")
+        return value
+
+    def seen_from_here(self, what: str, value: Any) -> Any:
+        replica = current.replica
+        if replica is None or replica.group.size == 1 or not replica.stepping:
+            return value
+        rank = replica.group.rank
+        if what in ("rank", "world_size"):
+            return rank if what == "rank" else replica.group.size
+        if not rank:
+            return value
+        if what == "schedulers":
+            return [replace(config, scheduler=SchedulerView(config.scheduler)) for config in value]
+        views = []
+        for optimizer in self.strategy.all_optimizers:
+            if (key := (rank, id(optimizer))) not in self._views:
+                step = partial(self._follow_step, rank, optimizer)
+                self._views[key] = OptimizerView(optimizer, self.crew.followers[rank - 1].mirror, step)
+            views.append(self._views[key])
+        return views
+
+
+_NOTHING = torch.zeros((), requires_grad=True, device="cpu")
+
+
+class _Driving:
+    def __init__(self, passes: Any, driver: Callable[[EngineCall], Any]) -> None:
+        self._passes, self._driver = passes, driver
+
+    def __enter__(self) -> None:
+        passes, replica = self._passes, self._passes.replica
+        self._before = (replica.group, replica.counts, passes.driver)
+        replica.group, replica.counts, passes.driver = Alone(), (1,), self._driver
+
+    def __exit__(self, *exception: object) -> None:
+        self._passes.replica.group, self._passes.replica.counts, self._passes.driver = self._before
+
+
+def _imprint(batch: Any) -> tuple[list[Any], list[tuple[int, int]]]:
+    """The batch's parts, kept alive so that their ids stay theirs, and what any edit would change."""
+    parts = leaves(batch)
+    return parts, [(id(part), version(part) if isinstance(part, Tensor) else 0) for part in parts]

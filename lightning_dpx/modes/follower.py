@@ -1,0 +1,145 @@
+"""One of DP's replicas other than the user's own module."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers import Logger
+from torch import Tensor
+
+from lightning_dpx._private.autograd import copy_all
+from lightning_dpx._private.metrics import METRICS, Interceptor, step_value
+from lightning_dpx.gradients.passes import Passes
+from lightning_dpx.modes.mirror import Mirror
+
+_NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger)
+
+
+class Follower:
+    def __init__(self, primary: pl.LightningModule, passes: Passes) -> None:
+        self.passes, self.replica, self.device = passes, passes.replica, passes.replica.device
+        self.mirror = Mirror(primary, primary.device, self.device, _NEVER_COPIED)
+        self.module = self.replica.module = self.mirror.root
+        #: Whether it has sat out a step, and so missed gradients that manual optimization may have kept.
+        self.stale = False
+        self._originals: dict[int, Any] = {}
+        self._watched = ExitStack()
+        self._metric_calls: list[tuple[Any, str, Any]] = []
+        self._interceptor = Interceptor(self._record)
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def refresh(self, weights: bool = True) -> None:
+        self.mirror.refresh_state()
+        if weights:
+            self.mirror.refresh_weights()
+        for source, twin in self.mirror.wholes():
+            if isinstance(twin, METRICS) and id(twin) not in self._originals:
+                twin.reset()
+                pairs = [(a, b) for a, b in zip(source.modules(), twin.modules()) if isinstance(b, METRICS)]
+                self._originals.update({id(b): a for a, b in pairs})
+                self._watched.enter_context(self._interceptor.watching(b for _, b in pairs))
+
+    def refresh_gradients(self, parameters: list[Tensor]) -> None:
+        """Follow what hooks have done to the primary's `.grad` between steps, and catch up on missed steps."""
+        targets, sources = [], []
+        for source, twin in zip(parameters, self.passes.parameters):
+            if source.grad is None:
+                twin.grad = None
+            elif twin.grad is None or (self.stale and source.grad.is_sparse):
+                twin.grad = source.grad.detach().to(twin.device, copy=True)
+            elif self.stale:
+                targets.append(twin.grad.detach())
+                sources.append(source.grad.detach())
+        copy_all(targets, sources)
+        self.stale = False
+
+    def _record(self, metric: Any, name: str, run: Callable[[], Any], call: Any) -> Any:
+        if name == "reset":
+            within = set(map(id, metric.modules()))
+            self._metric_calls = [entry for entry in self._metric_calls if id(entry[0]) not in within]
+        else:
+            self._metric_calls.append((metric, name, call))
+        return run()
+
+    def replay_metrics(self, note_value: Callable[[Any, Any, bool], None]) -> None:
+        """Repeat on the primary's metrics what the step did to the follower's, and empty those.
+
+        `note_value(metric, value, own)` hears each metric's step value before the replay, and after it.
+        """
+        calls, self._metric_calls = self._metric_calls, []
+        for twin, name, call in calls:
+            original = self._originals[id(twin)]
+            parts = [part for part in original.modules() if isinstance(part, METRICS[0]) and name == "forward"]
+            for part in parts:
+                note_value(part, step_value(part), False)
+            args, kwargs = self.mirror.brought_home(call)
+            with torch.no_grad():
+                getattr(original, name)(*args, **kwargs)
+            for part in parts:
+                note_value(part, step_value(part), True)
+        for twin in {id(twin): twin for twin, _, _ in calls}.values():
+            twin.reset()
+
+
+class OptimizerView:
+    """A follower's stand-in for one of the primary's optimizers: the follower's parameters, and no state."""
+
+    def __init__(self, optimizer: Any, mirror: Mirror, step: Callable[[Any], Any]) -> None:
+        self._optimizer, self._mirror, self._step = optimizer, mirror, step
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._optimizer)
+
+    @property
+    def optimizer(self) -> "OptimizerView":
+        return self
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        groups = self._optimizer.param_groups
+        return [{**group, "params": [self._mirror.twin_of(p) for p in group["params"]]} for group in groups]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad = None if set_to_none else torch.zeros_like(parameter.grad)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(kwargs.get("closure") or next(filter(callable, args[:1]), None))
+
+    @contextmanager
+    def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
+        with self._mirror.root.toggled_optimizer(self):
+            yield
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._optimizer, name)
+        if callable(value) and name != "state_dict":
+            raise TypeError(
+                f"`optimizer.{name}()` was called in a DP step, where the one optimizer can only be driven through"
+                ' `step` and `zero_grad`. Call it from a hook, or use `DPXStrategy(mode="ddp")`.'
+            )
+        return value
+
+
+class SchedulerView:
+    """A follower's stand-in for a scheduler, which only the primary steps."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._scheduler)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scheduler, name)

@@ -1,0 +1,49 @@
+"""Making sure that no rank outlives a failed job. A rank that waits in NCCL does not notice that its peer is gone."""
+
+import atexit
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_GRACE_S = 3.0
+
+
+def end_children_at_exit(children: list[Any]) -> None:
+    """They get a moment to print an error of their own, which may be the cause of ours."""
+
+    def end() -> None:
+        deadline = time.monotonic() + _GRACE_S
+        for child in children:
+            try:
+                child.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+    atexit.register(end)
+
+
+@contextmanager
+def tied_to_parent(rank: int) -> Iterator[None]:
+    """Exit if the process that started this one dies."""
+    parent, over = os.getppid(), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(1.0):
+            if os.getppid() != parent and not over.wait(_GRACE_S):
+                print(
+                    f"DPX: the process that started rank {rank} has died, so it stops too.", file=sys.stderr, flush=True
+                )
+                os._exit(1)
+
+    thread = threading.Thread(target=watch, name="dpx-lifeline", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

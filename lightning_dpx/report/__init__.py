@@ -1,0 +1,1 @@
+"""The report, its diagnosis and its text. Nothing here imports torch."""

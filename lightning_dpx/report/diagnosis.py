@@ -1,0 +1,102 @@
+"""The verdict: why more devices did or did not help."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_dpx.report.advice import remedies
+from lightning_dpx.report.costs import Costs
+from lightning_dpx.report.phases import KIND_OF_PHASE
+from lightning_dpx.report.text import number, size
+
+FEWEST_STEPS = 5
+# A cause is named when it takes this share of the step, or more than the model does.
+_NOTABLE = 0.3
+# What several devices add to a step counts double, because it is the reason that they help less than they might.
+_PARALLEL_KINDS = ("communication", "straggler")
+_NO_FASTER = 1.1
+_ASIDES = {"startup": "Start-up", "warmup": "Warm-up", "validation": "Validation", "checkpoint": "Checkpoint writing"}
+
+
+def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that a report gets from its own figures: `verdict` and the estimates."""
+    if report["steps"] < FEWEST_STEPS or not report["step_ms"]:
+        return {"estimated_speedup": None, "break_even_batch": None, "verdict": None}
+    costs = Costs(report)
+    by_kind = costs.by_kind()
+    kind = _cause(costs, by_kind)
+    advice = remedies(kind, costs)
+    straggler = kind == "straggler"
+    return {
+        "estimated_speedup": costs.speedup,
+        "break_even_batch": costs.break_even_batch,
+        "verdict": {
+            "kind": kind,
+            "rank": costs.slow_rank if straggler else None,
+            "phase": costs.slow_phase if straggler else _main_phase(kind, costs),
+            "message": _message(kind, costs, by_kind[kind]),
+            "advice": [str(remedy) for remedy in advice],
+            "remedies": [{"gain": r.gain, "bound": r.bound, "change": r.change} for r in advice],
+        },
+    }
+
+
+def _cause(costs: Costs, by_kind: dict[str, float]) -> str:
+    scores = {kind: cost * (2 if kind in _PARALLEL_KINDS else 1) for kind, cost in by_kind.items() if kind != "compute"}
+    if costs.in_threads:
+        scores["overhead"] += costs.contention
+    worst = max(scores, key=scores.__getitem__)
+    no_faster = costs.speedup is not None and costs.speedup < _NO_FASTER
+    notable = by_kind[worst] > by_kind["compute"] or by_kind[worst] > _NOTABLE * costs.step
+    return (
+        worst
+        if no_faster or notable or (worst in _PARALLEL_KINDS and scores[worst] > 1.5 * _NOTABLE * costs.step)
+        else "compute"
+    )
+
+
+def _main_phase(kind: str, costs: Costs) -> str:
+    return max((name for name, of in KIND_OF_PHASE.items() if of == kind), key=costs.phases.__getitem__)
+
+
+def _message(kind: str, costs: Costs, cost: float) -> str:
+    report = costs.report
+    clauses = []
+    training_s = report["steps"] * costs.step / 1000
+    asides = report.get("aside_s", {})
+    if asides and asides[longest := max(asides, key=asides.__getitem__)] > training_s:
+        clauses.append(
+            f"{_ASIDES[longest]} took {number(asides[longest])} s, more than the {number(training_s)} s of training"
+        )
+    share = f"{cost / costs.step:.0%} of each {number(costs.step)} ms step"
+    cause = _cause_in_words(kind, costs, share)
+    if (speedup := costs.speedup) is not None:
+        cause = f"{costs.devices} devices run at an estimated {speedup:.1f}× the speed of one, {'and' if kind == 'compute' else 'as'} {cause}"
+    clauses.append(cause)
+    if speedup is not None and speedup < 1 and costs.break_even_batch and kind in ("communication", "overhead"):
+        clauses.append(f"they would start to pay at about {costs.break_even_batch:,} samples per device")
+    sentence = "; ".join(clauses)
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _cause_in_words(kind: str, costs: Costs, share: str) -> str:
+    traffic = costs.report.get("communication", {})
+    if kind == "compute" and costs.blind:
+        return f"{share} is forward and backward, which under this strategy includes communication that cannot be seen"
+    if kind == "communication" and traffic.get("bytes"):
+        return f"{share} is spent exchanging {size(traffic['bytes'])} of gradients ({size(traffic['bytes_per_s'])}/s)"
+    if kind == "straggler" and costs.jitter > costs.lag:
+        return f"{share} is spent waiting for whichever rank is slowest in that step, most often rank {costs.slow_rank}"
+    if kind == "overhead" and costs.report.get("starved_share", 0) > 0.5:
+        return f"{share} is overhead, with the device waiting for the host to launch its work"
+    if kind == "overhead" and costs.in_threads:
+        return f"{share} is overhead from Lightning's loop, refreshing replicas, and threads waiting for the GIL"
+    return {
+        "compute": f"the run is healthy, with {share} spent in the model",
+        "input": f"{share} is spent {'waiting for the loader' if _main_phase(kind, costs) == 'data' else 'moving batches to the device'}",
+        "communication": f"{share} is spent in messages between the replicas",
+        "straggler": f"{share} is spent waiting for rank {costs.slow_rank}, which is {number(costs.lag)} ms slower, mostly in {costs.slow_phase}",
+        "curvature": f"{share} is spent on {number(costs.products)} Hessian-vector products",
+        "optimizer": f"{share} is spent in the optimizer",
+        "hooks": f"{share} is spent in callbacks, hooks and logging",
+        "overhead": f"{share} is overhead, mostly Lightning's loop, around a model this small",
+    }[kind]

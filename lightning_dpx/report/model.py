@@ -1,0 +1,125 @@
+"""The report, and its file."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning_dpx.report.phases import PHASES
+
+FORMAT = 1
+FILE_NAME = "report.json"
+_MOST_BYTES = 64 << 20
+
+
+class ReportError(ValueError):
+    """A file that cannot be read as a report. The message is one line."""
+
+
+class Record(dict[str, Any]):
+    """A JSON object whose keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        value = self[name]
+        if isinstance(value, list):
+            return [Record(item) if isinstance(item, dict) else item for item in value]
+        return Record(value) if isinstance(value, dict) else value
+
+
+class Report(Record):
+    """The contents of `report.json`. `print(report)` gives the table and the verdict."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __str__(self) -> str:
+        from lightning_dpx.report.text import render
+
+        return render(self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a `report.json`, or the newest one in a log folder."""
+        path = find(Path(path))
+        data = read_json(path)
+        try:
+            _check(data)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ReportError(f"{path} is not a whole DPX report. Train again to write a new one.") from error
+        return cls(data)
+
+
+def find(path: Path) -> Path:
+    if not path.exists():
+        raise ReportError(f"{path} does not exist. Give a log folder, such as lightning_logs, or a {FILE_NAME}.")
+    if not path.is_dir():
+        return path
+    near = [place for place in (path / FILE_NAME, path / "dpx" / FILE_NAME) if place.is_file()]
+    if not (found := near or list(path.rglob(f"dpx/{FILE_NAME}"))):
+        raise ReportError(f"{path} holds no {FILE_NAME}. Train with DPXStrategy or PhaseMonitor, and with a logger.")
+    return max(found, key=lambda place: place.stat().st_mtime)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of our files, in a format that this release knows."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise ReportError(f"{path} is too large to be a DPX report.")
+        data = json.loads(path.read_bytes(), parse_constant=_refuse)
+    except OSError as error:
+        raise ReportError(f"{path} cannot be read: {error.strerror}.") from error
+    except ReportError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ReportError(f"{path} is damaged, or is not JSON. Give a {FILE_NAME} or its log folder.") from error
+    if not isinstance(data, dict) or type(data.get("format")) is not int:
+        raise ReportError(f"{path} is not a DPX report. Give a {FILE_NAME} or its log folder.")
+    if data["format"] > FORMAT:
+        raise ReportError(
+            f"{path} has format {data['format']}, from a newer release. Upgrade lightning-dpx to read it."
+        )
+    return data
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+def _check(data: dict[str, Any]) -> None:
+    numbers = [data[key] for key in ("devices", "global_batch", "steps", "step_ms", "samples_per_s")]
+    for part in (data, *data["ranks"]):
+        numbers += [part["phases_ms"].get(name, 0) for name in PHASES]
+    numbers += [rank["rank"] for rank in data["ranks"]]
+    numbers += [*data.get("aside_s", {}).values(), *data.get("communication", {}).values()]
+    for key in ("host_phases_ms", "median_ms", "p95_ms"):
+        numbers += (data.get(key) or {}).values()
+    numbers += [data.get(key) or 0 for key in ("products_per_step", "peak_memory_bytes", "break_even_batch")]
+    verdict = data["verdict"]
+    texts = [data["mode"], *data.get("unseen", ())]
+    texts += [] if verdict is None else [verdict["kind"], verdict["message"], *verdict["advice"]]
+    if not all(type(n) in (int, float) and 0 <= n < math.inf for n in numbers) or not all(
+        type(t) is str for t in texts
+    ):
+        raise TypeError
+
+
+def write_json(data: Any, path: str) -> None:
+    """Replace the file in one move, so that a reader never sees half of it."""
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    if "://" in path:
+        import fsspec
+
+        with fsspec.open(path, "w") as remote:
+            remote.write(text)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_text(text)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

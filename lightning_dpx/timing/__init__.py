@@ -1,0 +1,1 @@
+"""Clocks, and the timeline that they fill."""

@@ -1,0 +1,69 @@
+"""Steps as rows of numbers, and who was really waiting for whom."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_dpx.report.phases import PHASES
+from lightning_dpx.timing.timeline import BACKWARD, COMMUNICATION, FORWARD, HVP, NAMES, OTHER, WAIT, Timing
+
+#: A row holds the seconds of each of `NAMES`, the same on the host's clock, and then these.
+HOST = len(NAMES)
+SAMPLES, BYTES, HIDDEN, PRODUCTS, STARVED, HANDOVER = range(2 * HOST, 2 * HOST + 6)
+WIDTH = HANDOVER + 1
+IN_STEP = len(PHASES)
+COMPUTE = [FORWARD, BACKWARD, HVP]
+
+
+def to_rows(timings: Sequence[Timing]) -> np.ndarray:
+    rows = []
+    for step, spans, host_spans, hidden, starved in timings:
+        row = host = _totals(spans)
+        if host_spans is not spans:
+            host = _totals(host_spans)
+        under_way = sum(end - start for start, end in hidden) if hidden else 0
+        rows.append([*row, *host, step.samples, step.sent_bytes, under_way, step.products, starved, 0])
+    return np.array(rows, dtype=np.float64).reshape(-1, WIDTH)
+
+
+def _totals(spans: list[tuple[int, float, float]]) -> list[float]:
+    totals = [0.0] * HOST
+    for phase, start, end in spans:
+        totals[phase] += end - start
+    return totals
+
+
+def attribute(rows: np.ndarray, threads: bool, sees_communication: bool) -> np.ndarray:
+    """Settle `wait` and `communication` for rows indexed by rank, step and column."""
+    rows = rows.copy()
+    for offset in (0, HOST):
+        phases = rows[:, :, offset : offset + IN_STEP]
+        if threads:
+            handover = _among_threads(phases)
+            rows[:, :, HANDOVER] = rows[:, :, HANDOVER] if offset else handover
+        elif sees_communication:
+            # The last rank to arrive waits for nobody, so its time in messages is what they cost.
+            blocked = phases[:, :, COMMUNICATION] + phases[:, :, WAIT]
+            phases[:, :, COMMUNICATION] = blocked.min(0)
+            phases[:, :, WAIT] = blocked - blocked.min(0)
+    rows[:, :, HIDDEN] = rows[:, :, HIDDEN].min(0)
+    return rows
+
+
+def _among_threads(phases: np.ndarray) -> np.ndarray:
+    """While the main thread loads data or runs the optimizer, the followers' time goes to that as well."""
+    step = phases[0].sum(-1)
+    summing = phases[:, :, COMMUNICATION].sum(0)
+    compute = phases[:, :, COMPUTE]
+    phases[:] = phases[0]
+    phases[:, :, [*COMPUTE, COMMUNICATION, WAIT]] = 0
+    room = np.maximum(step - phases[0].sum(-1), 0)
+    phases[:, :, COMPUTE] = compute * np.minimum(1, room / np.maximum(compute.sum(-1), 1e-12))[..., None]
+    idle = np.maximum(room - phases[:, :, COMPUTE].sum(-1), 0)
+    phases[:, :, COMMUNICATION] = np.minimum(idle, summing)
+    idle -= phases[:, :, COMMUNICATION]
+    # Time in which even the slowest replica was idle went into passing work between threads.
+    handover = idle.min(0)
+    phases[:, :, WAIT] = idle - handover
+    phases[:, :, OTHER] += handover
+    return handover

@@ -1,0 +1,130 @@
+"""Any number of steps, summed up in bounded memory."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_dpx.report.phases import PHASES
+from lightning_dpx.timing import rows as r
+from lightning_dpx.timing.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
+
+WARMUP_STEPS = 5
+#: The warm-up steps in which DP's replicas take turns, to show how fast one is undisturbed.
+SOLO_STEPS = range(2, WARMUP_STEPS)
+_SAMPLED_STEPS = 2048
+_HISTORY_POINTS = 120
+
+
+def _named(seconds: np.ndarray, names: tuple[str, ...] = PHASES) -> dict[str, float]:
+    return dict(zip(names, np.round(seconds * 1000, 6).tolist()))
+
+
+class Summary:
+    def __init__(self, ranks: list[int], threads: bool, sees_communication: bool) -> None:
+        self.ranks, self._threads, self._sees_communication = ranks, threads, sees_communication
+        self.steps = 0
+        self._warmup = np.zeros((len(ranks), 0, r.WIDTH))
+        self._totals = np.zeros((len(ranks), r.WIDTH))
+        self._largest_batch = 0
+        self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
+        self._random = np.random.default_rng(0)
+        #: Sums of the phases over runs of `_stride` steps.
+        self._history = np.zeros((_HISTORY_POINTS, r.IN_STEP))
+        self._stride = 1
+
+    def keep(self, ranks: list[int]) -> None:
+        """Go on with only these ranks."""
+        kept = [self.ranks.index(rank) for rank in ranks]
+        self.ranks, self._warmup, self._totals = ranks, self._warmup[kept], self._totals[kept]
+
+    def add(self, rows: np.ndarray) -> dict[str, float]:
+        """Take rows indexed by rank, step and column, and return the scalars to log for them."""
+        rows = r.attribute(rows, self._threads, self._sees_communication)
+        self._largest_batch = max(self._largest_batch, int(rows[:, :, r.SAMPLES].sum(0).max()))
+        missing = WARMUP_STEPS - self._warmup.shape[1]
+        self._warmup, rows = np.concatenate([self._warmup, rows[:, :missing]], 1), rows[:, missing:]
+        if not rows.shape[1]:
+            return {}
+        self._totals += rows.sum(1)
+        phases = rows[:, :, : r.IN_STEP].mean(0)
+        numbers = self.steps + np.arange(len(phases))
+        self.steps += len(phases)
+
+        slots = np.where(numbers < _SAMPLED_STEPS, numbers, self._random.integers(0, numbers + 1))
+        self._sample[slots[slots < _SAMPLED_STEPS]] = phases[slots < _SAMPLED_STEPS]
+        while self.steps > self._stride * _HISTORY_POINTS:
+            halved = self._history.reshape(-1, 2, r.IN_STEP).sum(1)
+            self._history, self._stride = np.concatenate([halved, np.zeros_like(halved)]), self._stride * 2
+        np.add.at(self._history, numbers // self._stride, phases)
+        return scalars(_named(phases.mean(0)), float(rows[:, :, r.SAMPLES].sum()) / len(phases))
+
+    @property
+    def empty(self) -> bool:
+        return not self._warmup.shape[1]
+
+    def figures(self, device_clock: bool) -> dict[str, Any]:
+        """The report's measured keys. A run that ended during warm-up gets the means of what there is."""
+        warmup = self._warmup
+        means = self._totals / self.steps if self.steps else warmup.mean(1)
+        sample = self._sample[: self.steps] if self.steps else warmup[:, :, : r.IN_STEP].mean(0)
+        sample = np.column_stack([sample, sample.sum(1)])
+        mean = means.mean(0)
+        phases = _named(mean[: r.IN_STEP])
+        step_ms, samples = sum(phases.values()), float(means[:, r.SAMPLES].sum())
+        link_s = mean[r.HIDDEN] + mean[COMMUNICATION]
+        median, p95 = np.percentile(sample, [50, 95], axis=0)
+        figures = {
+            "global_batch": self._largest_batch,
+            "steps": self.steps,
+            "warmup_steps": warmup.shape[1],
+            "step_ms": step_ms,
+            "samples_per_s": samples / step_ms * 1000,
+            "phases_ms": phases,
+            "median_ms": _named(median, (*PHASES, "step")),
+            "p95_ms": _named(p95, (*PHASES, "step")),
+            "host_phases_ms": _named(mean[r.HOST : r.HOST + r.IN_STEP]) if device_clock else None,
+            "ranks": [{"rank": rank, "phases_ms": _named(row[: r.IN_STEP])} for rank, row in zip(self.ranks, means)],
+            "communication": {
+                **_named(mean[[r.HIDDEN, COMMUNICATION, WAIT]], ("hidden_ms", "exposed_ms", "wait_ms")),
+                "bytes": round(mean[r.BYTES]),
+                "bytes_per_s": round(mean[r.BYTES] / link_s) if link_s else 0,
+            },
+            "products_per_step": float(means[0, r.PRODUCTS]),
+            "starved_share": float(mean[r.STARVED]),
+            "aside_s": {
+                "warmup": float(warmup[0, :, : r.IN_STEP].sum()),
+                "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
+                "checkpoint": float(self._totals[0, CHECKPOINT] + warmup[0, :, CHECKPOINT].sum()),
+            },
+            "history": self._history_points(),
+        }
+        if self._threads:
+            figures["handover_ms"] = float(mean[r.HANDOVER] * 1000)
+        return figures
+
+    def uncontended_compute_ms(self, steps: list[int]) -> float | None:
+        """A replica's forward and backward time in the fullest of the warm-up steps in which it ran alone."""
+        solo = self._warmup[:, [step for step in steps if step < self._warmup.shape[1]]]
+        if not solo.shape[1] or not self.steps:
+            return None
+        samples = solo[:, :, r.SAMPLES].sum(0)
+        fastest = solo[:, samples == samples.max()][:, :, r.COMPUTE].sum(-1).min(1).mean()
+        usual = self._totals[:, r.SAMPLES].sum() / self.steps
+        return float(fastest * 1000 * usual / max(samples.max(), 1))
+
+    def _history_points(self) -> dict[str, Any]:
+        ends = np.minimum(np.arange(self._stride, self.steps + self._stride, self._stride), self.steps)
+        means = np.round(self._history[: len(ends)] / np.diff(ends, prepend=0)[:, None] * 1000, 4)
+        return {
+            "steps": (ends + WARMUP_STEPS).tolist(),
+            "phases_ms": {name: column.tolist() for name, column in zip(PHASES, means.T) if column.any()},
+        }
+
+
+def scalars(phases_ms: dict[str, float], samples: float) -> dict[str, float]:
+    step_ms = sum(phases_ms.values())
+    values = {f"{name}_ms": time for name, time in phases_ms.items()}
+    return {
+        f"dpx/{name}": v
+        for name, v in {**values, "step_ms": step_ms, "samples_per_s": samples / step_ms * 1000}.items()
+    }

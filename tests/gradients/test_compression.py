@@ -1,0 +1,50 @@
+import pytest
+import torch
+from harness import Net, fails, run, same_as_one_device, samples
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lightning_dpx import PhaseMonitor
+
+
+def wide():
+    return Net(nn.Sequential(nn.Linear(5, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 3)))
+
+
+def test_bf16_is_close_to_one_device_on_unequal_shards():
+    same_as_one_device(lambda on: on.fit(wide(), dpx={"compression": "bf16", "bucket_cap_mb": 0.01}), "ddp", 3, 0.01)
+
+
+def test_powersgd_is_exact_for_ten_steps_and_then_still_learns():
+    same_as_one_device(lambda on: on.fit(wide(), dpx={"compression": "powersgd"}, max_epochs=-1, max_steps=10), "ddp")
+
+    def job(on):
+        on.fit(module := wide(), dpx={"compression": "powersgd"}, max_epochs=15)
+        return module.loss(samples()[:]).detach()
+
+    same_as_one_device(job, "ddp", tolerance=0.05)
+
+
+@pytest.mark.parametrize(("compression", "most"), [("bf16", 0.26), ("powersgd", 0.3)])
+def test_the_report_counts_the_compressed_bytes(compression, most):
+    def job(on):
+        on.fit(module := wide(), dpx={"compression": compression}, callbacks=[monitor := PhaseMonitor()], max_epochs=15)
+        return monitor.report.communication.bytes / sum(p.nbytes for p in module.parameters())
+
+    assert 0.1 < run(job, "ddp")[0] < most
+
+
+def test_powersgds_state_survives_a_checkpoint():
+    def job(on, epochs, resume=None):
+        trainer = on.trainer({"compression": "powersgd"}, max_epochs=epochs)
+        trainer.fit(module := wide(), on.loader(samples(), shuffle=True), ckpt_path=resume)
+        trainer.save_checkpoint(f"{epochs}.ckpt")
+        return module.state_dict()
+
+    whole, _ = run(lambda on: job(on, 7), "ddp"), run(lambda on: job(on, 4), "ddp")
+    torch.testing.assert_close(run(lambda on: job(on, 7, "4.ckpt"), "ddp"), whole, rtol=0, atol=1e-7)
+
+
+def test_powersgd_with_loss_scaling_is_refused():
+    options = {"dpx": {"compression": "powersgd"}, "precision": None, "plugins": MixedPrecision("16-mixed", "cpu")}
+    fails(lambda on: on.fit(wide(), **options), "ddp", "powersgd", "bf16-mixed")

@@ -1,0 +1,187 @@
+"""What is particular to replicas that are threads."""
+
+import threading
+from collections import defaultdict
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Manual, Net, fails, mlp, run, same_as_one_device, samples
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_dpx.gradients.flat import moved
+from lightning_dpx.modes.mirror import Mirror
+
+
+def test_replicas_persist_and_run_side_by_side():
+    barrier, seen = threading.Barrier(3), set()
+
+    class Meeting(Net):
+        def training_step(self, batch, batch_idx):
+            barrier.wait(10)
+            seen.add((threading.get_ident(), id(self), next(self.parameters()).data_ptr(), self.device.type))
+            return self.loss(batch)
+
+    def job(on):
+        on.fit(Meeting(), on.loader(samples(48)), dpx={"profile": True})
+        return [len(set(column)) for column in zip(*seen)]
+
+    assert run(job, "dp", 3) == [[3, 3, 3, 1]]
+
+
+@pytest.mark.parametrize("base", [Net, Manual])
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_an_exception_reaches_the_user_with_its_traceback(base, rank, where):
+    def explode(*args):
+        raise KeyError("planted")
+
+    class Failing(base):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            if self.global_rank == rank and self.global_step == 2:
+                explode() if where == "forward" else loss.register_hook(explode)
+            return loss
+
+    def job(on):
+        with pytest.raises(KeyError, match="planted") as caught:
+            on.fit(Failing(), on.loader(samples(48)))
+        return [entry.name for entry in caught.traceback][-1], threading.active_count()
+
+    assert run(job, "dp", 3) == [("explode", 1)]
+
+
+def test_a_follower_that_reaches_the_primarys_weights_is_caught():
+    class Capturing(Net):
+        def __init__(self):
+            super().__init__()
+            self.call = lambda x: self.net(x)
+
+        def loss(self, batch):
+            return F.cross_entropy(self.call(batch[0]), batch[1])
+
+    fails(lambda on: on.fit(Capturing(), max_steps=1), "dp", "lambda", "of the original module")
+
+
+def test_editing_the_batch_in_on_train_batch_start_raises():
+    class Editing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch[0].mul_(2)
+
+    fails(lambda on: on.fit(Editing()), "dp", "on_after_batch_transfer")
+
+
+def test_batch_hooks_run_once_with_the_first_shard_and_the_global_loss():
+    calls = []
+
+    class Watching(Net):
+        def training_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "numbers": batch[2]}
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.expected = self.loss(samples()[batch_idx * 8 : batch_idx * 8 + 8]).item()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert outputs["loss"].item() == pytest.approx(self.expected)
+            assert torch.equal(outputs["numbers"], batch[2])
+            calls.append(batch[2].tolist())
+
+    def job(on):
+        on.fit(Watching(), on.loader(samples(13)), max_steps=1)
+        return calls
+
+    assert run(job, "dp") == [[[0, 1, 2, 3]]]
+
+
+def test_what_hooks_change_reaches_the_followers():
+    class Helper:
+        def __init__(self):
+            self.shift, self.lock = torch.zeros(5), threading.Lock()
+
+    class Changing(Net):
+        def __init__(self):
+            super().__init__(mlp(nn.Identity()))
+            self.scale, self.weights, self.table, self.helper = 1.0, [1.0, 1.0], {"a": [0.0]}, Helper()
+            self.bias, self.layers, self.features = torch.zeros(3), [self.net], {}
+            self.net[0].register_forward_hook(lambda module, x, y: self.features.update(hidden=y))
+            self.method = self.net.forward
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.scale *= 0.9
+            self.weights[1] += 0.1
+            self.table["a"][0] += 0.01
+            self.bias.add_(torch.tensor([0.1, 0, 0]))
+            self.helper.shift = self.helper.shift + 0.1
+            if self.global_step == 3:
+                self.net[1] = nn.Linear(8, 8).double()
+                self.optimizers().add_param_group({"params": self.net[1].parameters()})
+
+        def training_step(self, batch, batch_idx):
+            logits = self.layers[0](batch[0] + self.helper.shift) + self.method(batch[0]) + self.bias
+            extra = self.features["hidden"].square().mean() * self.table["a"][0]
+            return F.cross_entropy(logits, batch[1]) * self.scale * self.weights[1] + extra
+
+    same_as_one_device(lambda on: on.fit(Changing()), "dp", 3)
+
+
+def test_state_carried_between_steps_stays_with_its_shard():
+    class Recurrent(Net):
+        hidden = None
+
+        def training_step(self, batch, batch_idx):
+            x = batch[0] if self.hidden is None else batch[0] + self.hidden
+            self.hidden = x.tanh()
+            return self.loss([x, batch[1]])
+
+        def on_train_epoch_end(self):
+            self.hidden = None
+
+    same_as_one_device(lambda on: on.fit(Recurrent(), on.loader(samples(32))), "dp")
+
+
+def test_checkpointed_dropout_is_recomputed_with_its_own_mask():
+    class Dropping(Net):
+        def training_step(self, batch, batch_idx):
+            masks = []
+
+            def block(x):
+                masks.append(torch.stack([torch.rand(2000).sum() for _ in range(30)]))
+                assert torch.equal(masks[0], masks[-1])
+                return self.net(x)
+
+            return F.cross_entropy(checkpoint(block, batch[0], use_reentrant=False), batch[1])
+
+    same_as_one_device(lambda on: on.fit(Dropping(), on.loader(samples(200))), "dp", 3)
+
+
+def test_a_mirror_merges_growth_and_lets_go_of_what_the_primary_drops():
+    module = nn.Linear(2, 2)
+    module.rows, module.named, module.by_id = [], defaultdict(list), {}
+    mirror = Mirror(module, torch.device("cpu"), torch.device("cpu"))
+    for step in range(600):
+        mirror.refresh_state()
+        for replica, number in ((module, 2 * step), (mirror.root, 2 * step + 1)):
+            replica.rows.append(torch.tensor(number))
+            replica.named["all"].append(number)
+            replica.by_id[number] = number
+        mirror.collect()
+    assert torch.stack(module.rows).tolist() == module.named["all"] == sorted(module.by_id) == list(range(1200))
+    module.rows.clear()
+    mirror.refresh_state()
+    assert mirror.root.rows == [] and len(mirror._links) < 40
+
+
+def test_a_mirror_on_another_device_holds_nothing_of_the_primarys():
+    module = Net(mlp(nn.BatchNorm1d(8), nn.utils.weight_norm(nn.Linear(8, 8))))
+    module.mask, module.parts = torch.ones(3), (torch.ones(1), [module.net])
+    twin = Mirror(module, torch.device("cpu"), torch.device("meta")).root
+    tensors = [*twin.parameters(), *twin.buffers(), twin.mask, twin.parts[0], twin.net[2].weight]
+    assert {tensor.device.type for tensor in tensors} == {twin.device.type} == {"meta"}
+    assert twin.parts[1][0] is twin.net
+
+
+def test_tensors_move_in_flat_pieces_and_keep_their_shapes():
+    tensors = [torch.ones(2, 3), torch.ones(4, dtype=torch.int64), torch.ones(()), torch.ones(0)]
+    arrived = moved(tensors, torch.device("meta"))
+    assert [(t.shape, t.dtype, t.device.type) for t in arrived] == [(t.shape, t.dtype, "meta") for t in tensors]

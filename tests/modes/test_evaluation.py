@@ -1,0 +1,295 @@
+"""Validation, testing, prediction and logging count each sample once."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics
+from harness import Net, both_modes, mlp, run, same_as_one_device, samples
+from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
+from torch import nn
+from torchmetrics import classification
+
+from lightning_dpx import gather
+
+
+class Scored(Net):
+    def __init__(self, sync=False):
+        super().__init__()
+        self.sync = sync
+        self.accuracy = classification.MulticlassAccuracy(3, average="micro")
+        self.area = classification.MulticlassAUROC(3)
+        self.several = torchmetrics.MetricCollection(
+            [classification.MulticlassPrecision(3), classification.MulticlassRecall(3)]
+        )
+        self.in_hook = torchmetrics.SumMetric()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        logits, numbers = self.net(batch[0]), batch[2].double()
+        self.log("loss", self.loss(batch), sync_dist=self.sync, on_epoch=True)
+        self.log("one", 1.0, sync_dist=self.sync, on_epoch=True)
+        for how in ("sum", "min", "max"):
+            self.log(how, getattr(numbers, how)(), reduce_fx=how, sync_dist=self.sync, on_epoch=True)
+        if 5 in batch[2]:
+            self.log("rare", 5.0, sync_dist=self.sync, on_epoch=True)
+        self.accuracy(logits, batch[1])
+        self.area.update(logits, batch[1])
+        self.several.update(logits, batch[1])
+        self.log_dict({"accuracy": self.accuracy, "area": self.area}, on_step=False, on_epoch=True)
+        self.log_dict(self.several, on_step=False, on_epoch=True)
+        return {"loss": self.loss(batch), "numbers": numbers}
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx=0):
+        assert torch.equal(outputs["numbers"], batch[2].double())
+        self.in_hook.update(outputs["numbers"])
+        self.log("in_hook", self.in_hook, on_step=False, on_epoch=True)
+        self.log("mean_in_hook", outputs["numbers"].mean(), on_step=False, on_epoch=True)
+
+    test_step, on_test_batch_end = validation_step, on_validation_batch_end
+
+
+@both_modes
+@pytest.mark.parametrize(("count", "devices"), [(11, 2), (11, 3), (13, 3), (1, 2)])
+@pytest.mark.parametrize("sync", [False, True])
+def test_validate_and_test(mode, count, devices, sync):
+    def job(on):
+        trainer, module, loader = on.trainer(), Scored(sync), on.loader(samples(count), 2)
+        return trainer.validate(module, loader, verbose=False), trainer.test(module, loader, verbose=False)
+
+    same_as_one_device(job, mode, devices, tolerance=1e-6)
+
+
+@both_modes
+def test_several_validation_loaders(mode):
+    class Plain(Net):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("loss", self.loss(batch))
+            self.log("size", float(len(batch[0])), reduce_fx="sum")
+
+    same_as_one_device(lambda on: on.trainer().validate(Plain(), [on.loader(samples(n)) for n in (9, 1, 20)]), mode)
+
+
+@both_modes
+def test_training_logs_and_metrics_leave_filler_out(mode):
+    class Logging(Scored):
+        def training_step(self, batch, batch_idx):
+            self.log("step_loss", self.loss(batch), sync_dist=True)
+            return self.validation_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            seen.append(self.trainer.callback_metrics["step_loss"].item())
+
+    seen = []
+
+    def job(on):
+        trainer = on.trainer()
+        trainer.fit(Logging(sync=True), on.loader(samples(25)))
+        return seen, {key: value.item() for key, value in trainer.callback_metrics.items() if "rare" not in key}
+
+    same_as_one_device(job, mode, 3, tolerance=1e-6)
+
+
+def test_a_synchronized_value_logged_after_the_backward_pass():
+    class Late(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("numbers", batch[2].double().mean(), sync_dist=True)
+
+    def job(on):
+        trainer = on.trainer()
+        trainer.fit(Late(), on.loader(samples()))
+        return trainer.callback_metrics["numbers"].item()
+
+    same_as_one_device(job, "ddp")
+
+
+@both_modes
+def test_checkpointing_and_early_stopping_decide_as_on_one_device(mode, tmp_path):
+    def job(on):
+        best = ModelCheckpoint(tmp_path / on.mode, monitor="loss")
+        callbacks = [best, EarlyStopping("loss", patience=2)]
+        trainer = on.trainer(max_epochs=40, callbacks=callbacks, enable_checkpointing=True, num_sanity_val_steps=2)
+        trainer.fit(Scored(), on.loader(samples(), shuffle=True), on.loader(samples(11, seed=2)))
+        assert trainer.current_epoch < 40
+        return trainer.current_epoch, best.best_model_score, torch.load(best.best_model_path)["state_dict"]
+
+    same_as_one_device(job, mode, 3)
+
+
+def test_rank_zero_decides_a_value_computed_at_the_epochs_end():
+    class Own(Net):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_epoch_end(self):
+            self.log("own", self.global_rank + 1.0)
+            self.log("synced", self.global_rank + 1.0, sync_dist=True)
+
+        def on_train_epoch_end(self):
+            self.log("stop", self.current_epoch * (1.0 if self.global_rank else -1.0))
+
+    def job(on):
+        trainer = on.trainer(max_epochs=4, callbacks=[EarlyStopping("stop", patience=1, check_on_train_epoch_end=True)])
+        trainer.fit(Own(), on.loader(samples()), on.loader(samples()))
+        return trainer.current_epoch, {key: value.item() for key, value in trainer.callback_metrics.items()}
+
+    assert run(job, "ddp") == [(4, {"own": 1, "synced": 1.5, "stop": -3})] * 2
+
+
+@both_modes
+def test_every_replica_evaluates_with_the_buffers_that_get_saved(mode):
+    class Evaluated(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(batch))
+
+    def job(on):
+        trainer, module = on.trainer(), Evaluated(mlp(nn.BatchNorm1d(8)))
+        trainer.fit(module, on.loader(samples(32)), on.loader(samples(11)))
+        return trainer.callback_metrics["loss"], module.eval().loss(samples(11)[:]).detach(), module.state_dict()
+
+    results = run(job, mode)
+    for logged, direct, state in results:
+        torch.testing.assert_close((logged, state), (direct, results[0][2]))
+
+
+def test_buffers_that_steps_change_stay_in_step():
+    class Centered(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("center", torch.zeros(5))
+            self.register_buffer("late", torch.zeros(5))
+            self.seen = []
+
+        def training_step(self, batch, batch_idx):
+            self.seen.append(torch.cat([self.center, self.late]))
+            self.center = 0.5 * self.center + batch[0].mean(0)
+            if self.global_step > 4:
+                self.late.data += batch[0][0]
+            return self.loss(batch)
+
+    def job(on):
+        on.fit(module := Centered(), on.loader(samples(32)))
+        return torch.stack(module.seen)
+
+    first, second = run(job, "ddp")
+    assert first[-1].all() and torch.equal(first, second)
+
+
+@both_modes
+def test_outputs_kept_in_lists_hold_each_sample_once(mode):
+    class Keeping(Net):
+        def __init__(self):
+            super().__init__()
+            self.kept, self.by_name, self.result = [], {}, None
+
+        def validation_step(self, batch, batch_idx):
+            self.kept.append(batch[2])
+            self.by_name.setdefault("numbers", []).extend(batch[2].tolist())
+            assert gather(batch[2]).tolist() == list(range(batch_idx * 6, min(batch_idx * 6 + 6, 1801)))
+
+        def on_validation_epoch_end(self):
+            self.result = gather(torch.cat(self.kept)).tolist(), gather(torch.tensor(self.by_name["numbers"])).tolist()
+            self.kept.clear()
+            self.by_name = {}
+
+    def job(on):
+        trainer, module = on.trainer(), Keeping()
+        for _ in range(2):
+            trainer.validate(module, on.loader(samples(1801), 2))
+        return module.result
+
+    for result in run(job, mode, 3):
+        assert [list(numbers) if mode == "dp" else sorted(numbers) for numbers in result] == [list(range(1801))] * 2
+
+
+def test_plain_distributed_calls_go_on_without_a_rank_that_has_no_samples():
+    class Raw(Net):
+        def validation_step(self, batch, batch_idx):
+            size = torch.tensor(len(batch[0]))
+            torch.distributed.all_reduce(size)
+            self.log("smallest", size.double(), reduce_fx="min")
+
+    assert run(lambda on: on.trainer().validate(Raw(), on.loader(samples(17))), "ddp", 3) == [[{"smallest": 5}]] * 3
+
+
+class Predicting(Net):
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return {"rows": self.net(batch[0]), "numbers": batch[2], "shard": batch_idx}
+
+
+@both_modes
+@pytest.mark.parametrize("count", [1, 13, 29])
+def test_predict_returns_every_row_in_order(mode, count):
+    def job(on):
+        return on.trainer(enable_progress_bar=True).predict(Predicting(), on.loader(samples(count), drop_last=True))
+
+    (expected,), (shards, *others) = run(job, "plain", 3), run(job, mode, 3)
+    torch.testing.assert_close(torch.cat([s["rows"] for s in shards]), torch.cat([s["rows"] for s in expected]))
+    assert torch.cat([shard["numbers"] for shard in shards]).tolist() == list(range(count))
+    assert [shard["shard"] for shard in shards] == list(range(len(shards)))
+    assert all(other == [] for other in others)
+
+
+@both_modes
+def test_predict_with_several_loaders_and_large_outputs(mode):
+    class Large(Net):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            return batch[2][:, None].repeat(1, 300_000 if dataloader_idx else 1)
+
+    def job(on):
+        results = on.trainer().predict(Large(), [on.loader(samples(5)), on.loader(samples(23))])
+        return [torch.cat(shards).double().mean(1).tolist() for shards in results]
+
+    assert run(job, mode)[0] == [list(range(5)), list(range(23))]
+
+
+@both_modes
+def test_a_prediction_writer_gets_each_shards_indices(mode):
+    class Writer(BasePredictionWriter):
+        written = []
+
+        def write_on_batch_end(self, trainer, pl_module, prediction, batch_indices, batch, batch_idx, dataloader_idx):
+            assert prediction["numbers"].tolist() == batch_indices == batch[2].tolist()
+            self.written.append((batch_idx, batch_indices))
+
+        def write_on_epoch_end(self, trainer, pl_module, predictions, batch_indices):
+            assert [p["numbers"].tolist() for p in predictions] == batch_indices[0] == [i for _, i in self.written]
+
+    def job(on):
+        trainer = on.trainer(callbacks=[Writer("batch_and_epoch")])
+        assert trainer.predict(Predicting(), on.loader(samples(17)), return_predictions=False) is None
+        return Writer.written
+
+    written = sorted(entry for entries in run(job, mode, 3) for entry in entries)
+    assert written == list(enumerate([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14], [15, 16]]))
+
+
+@both_modes
+def test_a_datamodule_with_transfer_hooks(mode):
+    class Data(pl.LightningDataModule):
+        def __init__(self, on):
+            super().__init__()
+            self.on = on
+
+        def setup(self, stage):
+            self.parts = torch.utils.data.random_split(samples(40), [29, 11])
+
+        def train_dataloader(self):
+            return self.on.loader(self.parts[0], shuffle=True)
+
+        def val_dataloader(self):
+            return self.on.loader(self.parts[1])
+
+        test_dataloader = val_dataloader
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0].float() + 1, *batch[1:]]
+
+    class Doubling(Scored):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0].double() * self.net[0].bias.detach().sum(), *batch[1:]]
+
+    def job(on):
+        trainer, module, data = on.trainer(reload_dataloaders_every_n_epochs=1), Doubling(), Data(on)
+        trainer.fit(module, data)
+        return module.state_dict(), trainer.test(module, data, verbose=False)
+
+    same_as_one_device(job, mode, tolerance=1e-6)

@@ -1,0 +1,126 @@
+"""Timelines and their summary, on a clock that the tests move."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import stand_in
+from concurrent.futures import Future
+
+from lightning_dpx.timing import rows as r
+from lightning_dpx.timing import timeline as t
+from lightning_dpx.timing.clocks import DeviceClock
+from lightning_dpx.timing.summary import WARMUP_STEPS, Summary
+
+
+class Time:
+    now = 100.0
+
+    def __call__(self):
+        return self.now
+
+    def spend(self, timeline, phase, seconds):
+        timeline.push(phase)
+        self.now += seconds
+        timeline.pop()
+
+
+@pytest.fixture
+def time(monkeypatch):
+    monkeypatch.setattr(t, "perf_counter", clock := Time())
+    return clock
+
+
+def test_nested_phases_are_disjoint_and_add_up(time):
+    rng, timeline = random.Random(0), t.Timeline()
+    for _ in range(200):
+        stack, expected = [t.OTHER], np.zeros(len(t.NAMES))
+        for _ in range(30):
+            if len(stack) > 1 and rng.random() < 0.5:
+                timeline.pop(), stack.pop()
+            else:
+                timeline.push(phase := rng.randrange(t.IDLE))
+                stack.append(stack[-1] if stack[-1] >= t.VALIDATION > phase else phase)
+            time.now += (spent := rng.random())
+            expected[stack[-1]] += spent
+        for _ in stack[1:]:
+            timeline.pop()
+        timeline.end_step()
+        np.testing.assert_allclose(r.to_rows(timeline.drain())[0, : r.HOST], expected, atol=1e-9)
+
+
+def test_queued_work_is_charged_to_the_phase_that_launched_it_and_read_only_when_done(time):
+    cuda = stand_in.Device(time)
+    timeline = t.Timeline(DeviceClock("gpu0", cuda))
+    timeline.push(t.BACKWARD)
+    cuda.launch("gpu0", 0.030)
+    time.now += 0.001
+    timeline.pop()
+    time.spend(timeline, t.OPTIMIZER, 0.002)
+    timeline.end_step()
+    assert timeline.drain() == []
+    time.now += 0.03
+    (row,) = r.to_rows(timeline.drain())
+    assert row[[t.BACKWARD, t.OPTIMIZER, r.HOST + t.BACKWARD, r.HOST + t.OPTIMIZER, r.STARVED]] == pytest.approx(
+        [0.030, 0, 0.001, 0.002, 0]
+    )
+
+
+def test_each_device_has_a_small_pool_of_its_own_events(time):
+    cuda = stand_in.Device(time)
+    timelines = {device: t.Timeline(DeviceClock(device, cuda)) for device in ("gpu0", "gpu1")}
+    rows = []
+    for _ in range(1000):
+        for device, timeline in timelines.items():
+            timeline.push(t.BACKWARD)
+            time.now += 0.001
+            cuda.launch(device, 0.00001)
+            timeline.pop()
+            timeline.end_step()
+            rows += list(r.to_rows(timeline.drain()))
+    assert cuda.events_made < 30 and len(rows) > 1990
+    assert all(row[r.STARVED] for row in rows)
+
+
+def test_communication_that_backward_hides_is_counted_once(time):
+    t.active.timeline = timeline = t.Timeline()
+    try:
+        futures = [Future(), Future()]
+        timeline.push(t.BACKWARD)
+        for future in futures:
+            t.track_flight(future)
+            time.now += 0.010
+        futures[0].set_result(None)
+        time.now += 0.005
+        time.spend(timeline, t.COMMUNICATION, 0.007)
+        futures[1].set_result(None)
+        timeline.pop()
+        timeline.end_step()
+    finally:
+        t.active.timeline = None
+    assert r.to_rows(timeline.drain())[0, [r.HIDDEN, t.COMMUNICATION]] == pytest.approx([0.025, 0.007])
+
+
+def test_the_last_rank_to_arrive_tells_communication_from_waiting():
+    rows = np.zeros((2, 1, r.WIDTH))
+    rows[0, 0, [t.FORWARD, t.COMMUNICATION]] = 1, 34
+    rows[1, 0, [t.FORWARD, t.COMMUNICATION]] = 31, 4
+    settled = r.attribute(rows, threads=False, sees_communication=True)
+    assert settled[:, 0, [t.COMMUNICATION, t.WAIT]].tolist() == [[4, 30], [4, 0]]
+
+
+def test_a_million_steps_take_bounded_room_and_keep_their_percentiles():
+    summary, rng = Summary([0, 1], False, True), np.random.default_rng(0)
+    for _ in range(250):
+        rows = np.zeros((2, 4000, r.WIDTH))
+        rows[:, :, t.FORWARD], rows[:, :, r.SAMPLES] = rng.random(4000) / 10, 8
+        summary.add(rows)
+    figures = summary.figures(device_clock=False)
+    assert figures["steps"] == 1_000_000 - WARMUP_STEPS and figures["samples_per_s"] == pytest.approx(320, rel=0.01)
+    assert [figures[key]["forward"] for key in ("phases_ms", "median_ms", "p95_ms")] == pytest.approx(
+        [50, 50, 95], abs=3
+    )
+    assert figures["history"]["phases_ms"]["forward"] == pytest.approx([50] * len(figures["history"]["steps"]), abs=4)
+    assert len(json.dumps(figures)) < 6000
+    assert sum(value.nbytes for value in vars(summary).values() if isinstance(value, np.ndarray)) < 300_000
