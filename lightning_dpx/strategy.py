@@ -230,7 +230,7 @@ class DPXStrategy(Base):
         runner, self.runner = self.runner, None
         if runner is not None:
             with runner.cleanup:
-                if runner.fitting:
+                if runner.fitting and not runner.trainer.interrupted:
                     self._state_after_fit = runner.state_dict()
         self.model = self.lightning_module
         ParallelStrategy.teardown(self)

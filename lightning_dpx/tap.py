@@ -148,7 +148,7 @@ class Tap(Profiler):
         self._inner.stop(action_name)
         self._action(action_name).__exit__(None)
 
-    def profile(self, action_name: str) -> Any:  # type: ignore[override]
+    def profile(self, action_name: str) -> Any:
         return self._chain(action_name) if self._chained else self._action(action_name)
 
     @contextmanager

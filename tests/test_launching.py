@@ -57,11 +57,7 @@ def assert_all_gone():
 def test_a_rank_that_fails_ends_the_job(scenario):
     result = python(JOB, scenario, "ddp", deadline=60)
     assert result.returncode != 0
-    assert (
-        "planted" in result.stderr
-        if "raise" in scenario
-        else f"rank {scenario[-1]}" in result.stderr or "lost" in result.stderr
-    )
+    assert ("planted" if "raise" in scenario else "it was killed") in result.stderr
     assert_all_gone()
 
 

@@ -1,6 +1,7 @@
 """`PhaseMonitor` in real runs. Planted delays are long enough to stand out on a busy machine."""
 
 import csv
+import itertools
 import json
 import os
 import time
@@ -206,7 +207,7 @@ def test_files_scalars_and_the_table(mode, capfd):
     for rank in range(2):
         own = [event for event in slices if (event["pid"], event["tid"]) == (rank, 0)]
         assert {event["args"]["step"] for event in own if event["name"] == "backward"} == set(range(40, 60))
-        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(own, own[1:]))
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(own))
 
 
 def test_with_no_logger_nothing_is_written_unless_there_is_a_dirpath():

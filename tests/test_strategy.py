@@ -98,6 +98,7 @@ def test_a_run_leaves_torch_and_the_module_as_they_were(mode):
             return torch.autograd._engine_run_backward, nn.functional.batch_norm, torch.get_rng_state, set(vars(module))
 
         module = Net(mlp(nn.BatchNorm1d(8)))
+        On("plain", 2).fit(module)
         before = state()
         on.fit(module, sync_batchnorm=True, dpx={"profile": True})
         return state() == before

@@ -223,7 +223,7 @@ class _Prediction(_PredictionLoop):
         bar = self.trainer.progress_bar_callback
         if not isinstance(bar, ProgressBar):
             return ExitStack()
-        hook = bar.on_predict_batch_end
+        hook: Any = bar.on_predict_batch_end
         return replaced(bar, "on_predict_batch_end", lambda *args: hook(*args[:4], step, *args[5:]))
 
     def _on_predict_epoch_end(self) -> Any:
@@ -270,9 +270,9 @@ def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
         stack.enter_context(_recast(instance, cls))
     for loop in evaluations:
         stack.enter_context(_recast(loop, _Evaluation))
-    for loop in (epoch, *evaluations):
-        stack.enter_context(_recast(loop._results, Results))
-        stack.enter_context(replaced(loop._results, "journal", mode.journal))
+    for results in (epoch._results, *(loop._results for loop in evaluations)):
+        stack.enter_context(_recast(results, Results))
+        stack.enter_context(replaced(results, "journal", mode.journal))
     for name, settle in (("on_batch_end", mode.settle_batch), ("on_epoch_end", mode.journal.settle_epoch)):
         stack.enter_context(
             replaced(connector, name, partial(_settle_first, trainer, settle, getattr(connector, name)))

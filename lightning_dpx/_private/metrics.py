@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dpx.patching import replaced
@@ -85,9 +86,8 @@ def synced_in_one_message() -> AbstractContextManager[None]:
         group = process_group or metric.process_group
         own = {name: move_data_to_device(getattr(metric, name), "cpu") for name in metric._reductions}
         for name, reduction in metric._reductions.items():
-            if reduction is not None and isinstance(own[name], list) and len(own[name]) > 1:
-                if getattr(reduction, "__name__", "") == "dim_zero_cat":
-                    own[name] = [reduction(own[name])]  # type: ignore[operator]
+            if reduction is dim_zero_cat and isinstance(own[name], list) and own[name]:
+                own[name] = [dim_zero_cat(own[name])]
         ranks: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(ranks, (metric.update_called, own), group)
         states = [state for updated, state in ranks if updated] or [state for _, state in ranks]
@@ -109,7 +109,7 @@ def _on_cpu(metric: Metric, name: str) -> bool:
 
 
 def _stackable(parts: list[Tensor], reduction: Any) -> bool:
-    return getattr(reduction, "__name__", "") != "dim_zero_cat" or len({part.shape for part in parts}) == 1
+    return reduction is not dim_zero_cat or len({part.shape for part in parts}) == 1
 
 
 def _joined(parts: list[Any]) -> list[Any]:

@@ -39,7 +39,7 @@ class Results(_ResultCollection):
     journal: Any = None
 
     @torch.compiler.disable
-    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         shared = {key: option for key, option in options.items() if key not in _NOT_SHARED}
         synced = options["sync_dist"] and not options["rank_zero_only"]
         entry = Entry(fx, name, value, shared, options["batch_size"], synced)

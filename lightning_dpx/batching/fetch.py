@@ -24,7 +24,7 @@ class _Rows(Dataset):
         dataset, rows = self._dataset, indices
         while type(dataset) is Subset:
             inner = dataset.indices
-            rows = inner[rows] if isinstance(inner, Tensor | np.ndarray) else [inner[row] for row in rows]  # type: ignore[call-overload]
+            rows = inner[rows] if isinstance(inner, Tensor | np.ndarray) else [inner[row] for row in rows]
             dataset = dataset.dataset
         positions = np.asarray(rows)
         if positions.dtype != np.int64 or positions.ndim != 1 or not len(positions) or positions.min() < 0:

@@ -145,6 +145,12 @@ def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
             f'You set `DPXStrategy(batch="global")` on data that each rank reads for itself, but `batch_size='
             f"{batches.batch_size}` does not divide among {replicas} devices. Make it a multiple of {replicas}."
         )
+    return rebatched(loader, size)
+
+
+def rebatched(loader: Any, size: int) -> DataLoader:
+    """A copy of a loader that has a plain batch sampler, with another batch size."""
+    batches = loader.batch_sampler
     return altered(loader, batch_size=size, batch_sampler=BatchSampler(batches.sampler, size, batches.drop_last))
 
 

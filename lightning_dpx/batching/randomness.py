@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -59,11 +60,11 @@ class Streams:
         if own == self._in_own:
             return
         states, python, numpy = self._other
-        self._other = ([g.get_state() for g in self._generators], random.getstate(), np.random.get_bit_generator())
+        self._other = ([g.get_state() for g in self._generators], random.getstate(), get_bit_generator())
         for generator, state in zip(self._generators, states):
             generator.set_state(state)
         random.setstate(python)
-        np.random.set_bit_generator(numpy)
+        set_bit_generator(numpy)
         self._in_own = own
 
     @contextmanager

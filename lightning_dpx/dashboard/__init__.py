@@ -1,1 +1,1 @@
-
+"""The DPX tab of TensorBoard. Nothing here imports torch."""

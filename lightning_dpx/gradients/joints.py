@@ -130,7 +130,7 @@ def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
                     continue
         for child, _ in node.next_functions:
             if (leaf := getattr(child, "variable", None)) is not None:
-                last_use[leaf] = min(last_use.get(leaf, float("inf")), sequence_number(node))  # type: ignore[arg-type]
+                last_use[leaf] = min(last_use.get(leaf, float("inf")), sequence_number(node))
             elif child not in seen:
                 seen.add(child)
                 stack.append(child)

@@ -73,7 +73,7 @@ class Passes:
         self.window_size, self.closes_window = 1, True
         #: Whether the pass was asked for through Lightning, by its loop or by `manual_backward`.
         self.official = False
-        #: Set while the pass's seeds are the same on every replica: the joints that they meet first, and need no sum at.
+        #: Set while the seeds are the same on every replica: the joints that they meet first, which need no sum.
         self.replicated: set[tuple[int, bool, int]] | None = None
         #: What has happened in this step: Lightning's pass; a graph kept for derivatives; a local derivative.
         self.loop_pass_made = self.graph_kept = self.went_local = self._global_graph = False
@@ -264,9 +264,8 @@ class Passes:
         for k, total in zip(own, sums):
             results[k] = total
         if not call.allow_unreachable and any(result is None for result in results):
-            if any(answer.claim[0] and answer.claim[1] != 0 for answer in terms.answers):
-                if any(total is None for total in sums):
-                    raise RuntimeError("A parameter was not used in the graph on any replica. Set `allow_unused=True`.")
+            if any(total is None for total in sums) and any(Claim(*answer.claim).weight for answer in terms.answers):
+                raise RuntimeError("A parameter was not used in the graph on any replica. Set `allow_unused=True`.")
             return tuple(torch.zeros_like(x) if r is None else r for x, r in zip(call.inputs, results))
         return tuple(results)
 

@@ -1,6 +1,5 @@
 """Persistent threads, one for each device, that run jobs side by side and can wait for each other safely."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +30,8 @@ class Team:
         self.devices = list(devices)
         self.timelines: list[Timeline | None] = [None] * len(devices)
         self.take_turns = False
-        #: Seconds after which a member stops waiting for its turn and ends `take_turns`; negative for never.
-        self.patience = -1.0
+        #: If set, turns are only a wish, and end after this many seconds of a job: the user's code may need its peers.
+        self.patience: float | None = None
         #: How many jobs have failed. Whatever a failed job left half done is void.
         self.failures = 0
         self._mutex = threading.Lock()
@@ -64,7 +63,10 @@ class Team:
                 results[rank] = job(rank)
 
         self._depth += 1
+        timer = threading.Timer(self.patience, self._end_turns) if self.take_turns and self.patience else None
         try:
+            if timer:
+                timer.start()
             with self._mutex:
                 for rank in range(1, size):
                     self._busy.add(rank)
@@ -78,6 +80,9 @@ class Team:
             raise
         finally:
             self._depth -= 1
+            if timer:
+                timer.cancel()
+                timer.join()
         return [results[rank] for rank in range(size)]
 
     def wait(self, rank: int, ready: Callable[[], bool], doing: str) -> None:
@@ -94,8 +99,8 @@ class Team:
 
     def insist_on_turns(self, rank: int) -> None:
         """From here on, run one member at a time. Returns once `rank` is the only one running."""
-        if not self.take_turns or self.patience >= 0:
-            self.take_turns, self.patience = True, -1.0
+        self.take_turns, self.patience = True, None
+        if len(self._running) > 1:
             self.wait(rank, lambda: True, "its turn")
 
     def serve(self, rank: int) -> None:
@@ -125,7 +130,7 @@ class Team:
 
     def _live(self, rank: int) -> None:
         inbox = self._inboxes[rank]
-        self._await_gate(rank)
+        self._gates[rank].acquire()
         if self.devices[rank].type == "cuda":
             torch.cuda.set_device(self.devices[rank])
         while (job := inbox.popleft()) is not None:
@@ -146,14 +151,13 @@ class Team:
             self._running.discard(rank)
             self._parked[rank] = (ready, doing)
             self._dispatch()
-        self._await_gate(rank)
+        self._gates[rank].acquire()
 
-    def _await_gate(self, rank: int) -> None:
-        while not self._gates[rank].acquire(timeout=self.patience):
-            with self._mutex:
-                if self.patience >= 0 and rank in self._parked and self._parked[rank][0]():
-                    self.take_turns = False
-                    self._dispatch()
+    def _end_turns(self) -> None:
+        with self._mutex:
+            if self.patience is not None:
+                self.take_turns = False
+                self._dispatch()
 
     def _dispatch(self) -> None:
         for rank in sorted(self._parked):
@@ -180,11 +184,10 @@ class Team:
 
 
 @contextmanager
-def sharing_cores(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Divide torch's threads among CPU workers, as Lightning does among processes, unless the user has set a number."""
+def sharing_cores(workers: int) -> Iterator[None]:
+    """Divide torch's threads among workers that compute on the CPU."""
     before = torch.get_num_threads()
-    if devices[0].type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, before // len(devices)))
+    torch.set_num_threads(max(1, before // workers))
     try:
         yield
     finally:

@@ -148,9 +148,8 @@ class Mode:
             share, extra = divmod(global_batch, replicas)
             sizes = f"batch {share}{f' or {share + 1}' if extra else ''} per device, {global_batch} global"
         devices = f"{replicas} {self.device.type.upper()} device{'s' * (replicas > 1)}"
-        rank_zero_info(
-            f"DPX: {self.name.upper() if replicas > 1 else 'no replicas'} on {devices} ({self.strategy.reason}); {sizes}."
-        )
+        mode = self.name.upper() if replicas > 1 else "no replicas"
+        rank_zero_info(f"DPX: {mode} on {devices} ({self.strategy.reason}); {sizes}.")
 
     def begin_epoch(self) -> bool:
         """Says whether the random state has just been restored from a checkpoint."""

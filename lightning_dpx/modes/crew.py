@@ -1,5 +1,6 @@
-"""DP's replicas: the user's module on the calling thread, and a follower on a thread of its own for each other device."""
+"""DP's replicas: the user's module on the calling thread, and a follower with a thread for each other device."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ T = TypeVar("T")
 class Crew:
     def __init__(
         self, primary: pl.LightningModule, passes: Passes, devices: Sequence[torch.device], cleanup: ExitStack
-    ):
+    ) -> None:
         if any(map(is_compiled, primary.modules())):
             raise ValueError(
                 "DP cannot run a module made by `torch.compile`: its compiled code is bound to one copy of the weights."
@@ -41,7 +42,8 @@ class Crew:
             self.followers.append(Follower(primary, Passes(replica, Reducer(replica.group), summed=passes.summed)))
         self.passes = [passes, *(follower.passes for follower in self.followers)]
         self.modules = [primary, *(follower.module for follower in self.followers)]
-        cleanup.enter_context(sharing_cores(devices))
+        if devices[0].type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # as Lightning does for processes
+            cleanup.enter_context(sharing_cores(len(devices)))
         self.team = Team(devices)
         cleanup.callback(self.team.close)
         self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}

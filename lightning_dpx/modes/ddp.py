@@ -41,6 +41,9 @@ class DDP(Replicated):
     multiprocess = True
     journal: ProcessJournal
 
+    _compressor: Any = None
+    _broken = False
+
     def open(self) -> None:
         with isolate_rng():  # Lightning reseeds here, which would change the shuffle from one device's
             self.strategy.setup_distributed()
@@ -53,7 +56,7 @@ class DDP(Replicated):
         self._buffers: Buffers | None = None
         self._batch = ExitStack()
         self._take_back: Callable[[], None] | None = None
-        self._sigterm = self._broken = False
+        self._sigterm = False
         #: Whether some rank logs synchronized step values after the step's last header: this one; any.
         self._logs_late = self._anyone_logs_late = False
         self._evaluated, self._evaluation_logs, self._had_logs = 0, False, False
@@ -104,6 +107,7 @@ class DDP(Replicated):
     def fail(self, exception: BaseException) -> None:
         if not isinstance(exception, SIGTERMException):
             self._broken = True
+            lifeline.explain(exception, self.strategy.global_rank)
             lifeline.end_children_at_exit(inside.child_processes(self.strategy))
 
     def state_dict(self) -> dict[str, Any]:

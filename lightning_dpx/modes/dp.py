@@ -75,14 +75,14 @@ class DP(Replicated):
 
     def attach(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:
         timelines = [make_timeline(device) for device in self.devices[1:]] if make_timeline else []
-        self.crew.team.timelines[1:] = timelines or [None] * (len(self.devices) - 1)
+        self.crew.team.timelines = [None, *timelines] if timelines else [None] * len(self.devices)
         return timelines
 
     def take_turns(self, patience_s: float | None) -> bool:
         team = self.crew.team
         took_turns = team.take_turns
-        if not took_turns or team.patience >= 0:
-            team.take_turns, team.patience = patience_s is not None, -1.0 if patience_s is None else patience_s
+        if not took_turns or team.patience is not None:
+            team.take_turns, team.patience = patience_s is not None, patience_s
         return took_turns
 
     # Batches

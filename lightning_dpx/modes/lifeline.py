@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import re
+import signal
 import subprocess
 import sys
 import threading
@@ -13,16 +15,30 @@ from typing import Any
 _GRACE_S = 3.0
 
 
+def explain(exception: BaseException, rank: int) -> None:
+    """A rank whose peer has gone gets an error from the transport, which names neither rank nor cause."""
+    if isinstance(exception, RuntimeError) and re.search("by peer|Broken pipe|remote process exited", str(exception)):
+        print(
+            f"DPX: rank {rank} lost another rank. If that shows no error, it was killed, perhaps for lack of memory.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
 def end_children_at_exit(children: list[Any]) -> None:
     """They get a moment to print an error of their own, which may be the cause of ours."""
 
     def end() -> None:
         deadline = time.monotonic() + _GRACE_S
-        for child in children:
+        for rank, child in enumerate(children, 1):
             try:
                 child.wait(max(0.0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 child.kill()
+            else:
+                if child.returncode < 0:
+                    name = signal.Signals(-child.returncode).name
+                    print(f"DPX: local rank {rank} was ended by {name}.", file=sys.stderr, flush=True)
 
     atexit.register(end)
 

@@ -197,9 +197,8 @@ class Mirror:
                 if all(map(is_, items, value)):
                     return value
                 return kind(*items) if hasattr(kind, "_fields") else kind(items)
-            if callable(value) and not isinstance(value, nn.Module):
-                if (rebound := self._rebound(value, children, is_hook=within in HOOKS)) is not None:
-                    return rebound
+            if callable(value) and (rebound := self._rebound(value, children, is_hook=within in HOOKS)) is not None:
+                return rebound
             link = self._link(value, role, within)
         children.append(link)
         return link.twin

@@ -20,7 +20,7 @@ def _refusal(what: str) -> RuntimeError:
 
 
 class _TorchReducer(Reducer):
-    """Leaves the sum to torch's hooks, which average: each loss is scaled so that the average is the global gradient."""
+    """Leaves the sum to torch's hooks. They average, so each loss is scaled to make that the global gradient."""
 
     sums_itself = False
 

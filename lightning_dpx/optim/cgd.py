@@ -64,7 +64,7 @@ class CGD(Optimizer):
         }
         super().__init__(groups, defaults)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         xs, ys = ([p for p in group["params"] if p.requires_grad] for group in self.param_groups)
         with torch.enable_grad():
             value = closure() if callable(closure) else None

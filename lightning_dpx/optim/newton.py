@@ -54,7 +54,7 @@ class NewtonCG(Optimizer):
             params, {"lr": lr, "damping": damping, "max_iter": max_iter, "tolerance": tolerance, "adaptive": adaptive}
         )
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         settings = self.param_groups[0]

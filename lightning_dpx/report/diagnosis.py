@@ -70,7 +70,7 @@ def _message(kind: str, costs: Costs, cost: float) -> str:
     share = f"{cost / costs.step:.0%} of each {number(costs.step)} ms step"
     cause = _cause_in_words(kind, costs, share)
     if (speedup := costs.speedup) is not None:
-        cause = f"{costs.devices} devices run at an estimated {speedup:.1f}× the speed of one, {'and' if kind == 'compute' else 'as'} {cause}"
+        cause = f"{costs.devices} devices run at an estimated {speedup:.1f}× the speed of one, and {cause}"
     clauses.append(cause)
     if speedup is not None and speedup < 1 and costs.break_even_batch and kind in ("communication", "overhead"):
         clauses.append(f"they would start to pay at about {costs.break_even_batch:,} samples per device")
@@ -90,11 +90,13 @@ def _cause_in_words(kind: str, costs: Costs, share: str) -> str:
         return f"{share} is overhead, with the device waiting for the host to launch its work"
     if kind == "overhead" and costs.in_threads:
         return f"{share} is overhead from Lightning's loop, refreshing replicas, and threads waiting for the GIL"
+    loading = "waiting for the loader" if _main_phase("input", costs) == "data" else "moving batches to the device"
+    lag = f"rank {costs.slow_rank}, which is {number(costs.lag)} ms slower, mostly in {costs.slow_phase}"
     return {
         "compute": f"the run is healthy, with {share} spent in the model",
-        "input": f"{share} is spent {'waiting for the loader' if _main_phase(kind, costs) == 'data' else 'moving batches to the device'}",
+        "input": f"{share} is spent {loading}",
         "communication": f"{share} is spent in messages between the replicas",
-        "straggler": f"{share} is spent waiting for rank {costs.slow_rank}, which is {number(costs.lag)} ms slower, mostly in {costs.slow_phase}",
+        "straggler": f"{share} is spent waiting for {lag}",
         "curvature": f"{share} is spent on {number(costs.products)} Hessian-vector products",
         "optimizer": f"{share} is spent in the optimizer",
         "hooks": f"{share} is spent in callbacks, hooks and logging",

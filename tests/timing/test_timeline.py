@@ -2,11 +2,11 @@
 
 import json
 import random
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import stand_in
-from concurrent.futures import Future
 
 from lightning_dpx.timing import rows as r
 from lightning_dpx.timing import timeline as t

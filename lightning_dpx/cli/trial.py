@@ -1,0 +1,160 @@
+"""One process of a `dpx scan` trial: runs the user's script with its Trainer bent to the trial's setting."""
+
+import json
+import os
+import runpy
+import sys
+import time
+from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.utils.data import BatchSampler
+
+from lightning_dpx.batching.loaders import rebatched
+from lightning_dpx.monitor import PhaseMonitor
+from lightning_dpx.report.model import write_json
+from lightning_dpx.strategy import DPXStrategy
+from lightning_dpx.timing.summary import WARMUP_STEPS
+
+# A trial measures as many steps as fit in this time, within these bounds.
+_SECONDS, _STEPS = 5.0, (12, 60)
+
+
+class Trial(pl.Callback):
+    def __init__(self, devices: int, mode: str, scaling: str, folder: str) -> None:
+        self._devices, self._mode, self._scaling, self._folder = devices, mode, scaling, folder
+        self._monitor = PhaseMonitor(folder)
+        self._asked: dict[str, Any] = {}
+        self._steps, self._last_step, self._last_time = 0, WARMUP_STEPS + _STEPS[0], 0.0
+
+    def note(self, **facts: Any) -> None:
+        write_json(facts, os.path.join(self._folder, f"note-{time.time_ns()}-{os.getpid()}.json"))
+
+    def leave(self, code: int, **facts: Any) -> NoReturn:
+        """Nothing of the script's may run after this, not even a `finally` that saves a model."""
+        self.note(**facts)
+        os._exit(code)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        text = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
+        memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text
+        self.leave(1, status="out of memory" if memory else "failed", error=text)
+
+    def install(self) -> None:
+        build, fit = pl.Trainer.__init__, pl.Trainer.fit
+
+        @wraps(build)
+        def build_for_trial(trainer: pl.Trainer, **options: Any) -> None:
+            if isinstance(strategy := options.get("strategy"), DPXStrategy):
+                asked = object.__new__(pl.Trainer)
+                hardware = {name: options[name] for name in ("accelerator", "devices") if name in options}
+                build(asked, **hardware, strategy="ddp", logger=False)
+                self._bend(strategy, strategy.parallel_devices or asked.strategy.parallel_devices)  # type: ignore[attr-defined]
+                options.update(num_nodes=1)
+            build(trainer, **self._harmless(options))
+
+        @wraps(fit)
+        def fit_for_trial(trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+            if not isinstance(trainer.strategy, DPXStrategy):
+                self.leave(0)
+            self.note(asked=self._asked)
+            fit(trainer, *args, **kwargs)
+
+        pl.Trainer.__init__, pl.Trainer.fit = build_for_trial, fit_for_trial  # type: ignore[method-assign,assignment]
+        for owner, name in ((pl.Trainer, "save_checkpoint"), (DPXStrategy, "remove_checkpoint")):
+            setattr(owner, name, lambda *args, **kwargs: None)
+
+    def _bend(self, strategy: DPXStrategy, devices: list[torch.device]) -> None:
+        options = strategy.options
+        self._asked = {"devices": len(devices), "batch": options.batch}
+        strategy.parallel_devices, strategy.cluster_environment = devices[: self._devices], LightningEnvironment()
+        if self._mode == "dp":
+            options = replace(options, reducer="dpx", compression=None, ddp={})
+        strategy.options = replace(options, mode="auto" if self._mode == "single" else self._mode)
+
+    def _harmless(self, options: dict[str, Any]) -> dict[str, Any]:
+        callbacks = options.get("callbacks") or []
+        unwanted = Checkpoint | EarlyStopping | Timer | PhaseMonitor
+        kept = [c for c in (callbacks if isinstance(callbacks, list) else [callbacks]) if not isinstance(c, unwanted)]
+        # The script's own limits stay where they are large enough, since its schedules may be built on them.
+        enough = 100 * (WARMUP_STEPS + _STEPS[1])
+        epochs, steps = options.get("max_epochs") or -1, options.get("max_steps", -1)
+        return {
+            **options,
+            "callbacks": [*kept, self._monitor, self],
+            "logger": options.get("logger") is not False and TensorBoardLogger(self._folder),
+            "default_root_dir": self._folder,
+            "enable_checkpointing": False,
+            "max_epochs": max(epochs, enough) if epochs > 0 or steps < 0 else -1,
+            "max_steps": max(steps, enough) if steps >= 0 else -1,
+            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,
+            "num_sanity_val_steps": 0,
+            "fast_dev_run": False,
+            "barebones": False,
+            **dict.fromkeys(("min_epochs", "min_steps", "max_time", "profiler")),
+        }
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        runner = trainer.strategy.runner  # type: ignore[attr-defined]
+        prepare, asked, options = runner.prepare, self._asked, runner.options
+
+        def resized(loader: Any, stage: Any) -> Any:
+            batches, runner.options = getattr(loader, "batch_sampler", None), options
+            if not trainer.training or self._devices == asked["devices"]:
+                return prepare(loader, stage)
+            if type(batches) is not BatchSampler:
+                if (self._scaling == "weak") == (asked["batch"] == "per_device"):
+                    return prepare(loader, stage)
+                self.leave(0, status="skipped", error="the loader's batches cannot be resized")
+            total = batches.batch_size * (asked["devices"] if asked["batch"] == "per_device" else 1)
+            if self._scaling == "weak":
+                total = max(1, total // asked["devices"]) * self._devices
+            runner.options = replace(options, batch="global")
+            self.note(asked={**asked, "batch_size": batches.batch_size}, global_batch=total)
+            return prepare(rebatched(loader, total), stage)
+
+        runner.prepare = resized
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        self._steps, now = self._steps + 1, time.perf_counter()
+        if self._steps == WARMUP_STEPS:
+            fitting = int(_SECONDS / (now - self._last_time))
+            self._last_step = WARMUP_STEPS + trainer.strategy.broadcast(min(max(fitting, _STEPS[0]), _STEPS[1]))
+        self._last_time = now
+        trainer.should_stop = self._steps >= self._last_step
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if (report := self._monitor.report) is None:
+            self.leave(0)
+        figures = {key: report[key] for key in ("global_batch", "samples_per_s", "step_ms", "phases_ms")}
+        self.leave(0, status="ok", verdict=report["verdict"] and report["verdict"]["kind"], **figures)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.leave(1, error="`fit` ran no steps")
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self.fail(exception)
+
+
+def main() -> None:
+    trial = Trial(**json.loads(sys.argv[1]))
+    trial.install()
+    sys.argv = sys.argv[2:]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except Exception as error:
+        trial.fail(error)
+
+
+if __name__ == "__main__":
+    main()

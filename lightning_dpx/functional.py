@@ -1,0 +1,193 @@
+"""`parallelize`: a plain function or module, spread over devices."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dpx._private.modules import tree_flatten
+from lightning_dpx.gradients.team import Team, sharing_cores
+from lightning_dpx.spreading import rows as r
+from lightning_dpx.spreading.race import Race
+from lightning_dpx.spreading.results import Results
+from lightning_dpx.spreading.station import Station, on
+
+# The largest tensor of a chunk: on CPU it should stay in the cache, but outweigh the weights that each chunk reads.
+_CPU_CHUNK_BYTES = (2 << 20, 16 << 20)
+_CUDA_CHUNK_BYTES = 256 << 20
+_MOST_KINDS = 256
+
+
+def parallelize(
+    fn: Callable[..., Any],
+    devices: str | int | Sequence[int | str | torch.device] = "auto",
+    resident: Mapping[str, Any] | None = None,
+    chunk_size: int | None = None,
+) -> "Parallel":
+    """Spread a function that treats each row on its own over several devices.
+
+    Positional tensors are split along their first dimension, except those of length 1, and keywords pass through.
+    The result equals the plain call's, and is on the first tensor's device.
+
+    >>> table, queries = torch.randn(300, 8), torch.randn(20, 1, 8)
+    >>> similarity = parallelize(torch.nn.functional.cosine_similarity, resident={"x2": table})
+    >>> similarity(queries, dim=2).shape
+    torch.Size([20, 300])
+
+    Args:
+        devices: "auto" for every GPU, a number, or a list. Without GPUs, these are CPU workers.
+        resident: Keyword arguments that go to each device once, as a module's weights do, and not with every call.
+        chunk_size: The rows that a device takes at a time. By default it follows from the memory that a row needs.
+    """
+    if not callable(fn):
+        raise TypeError(f"`parallelize` takes a function or a module, not a {type(fn).__name__}.")
+    if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
+        raise ValueError(f"You set `parallelize(chunk_size={chunk_size!r})`. Use a positive number of rows, or None.")
+    if not isinstance(resident, Mapping | None):
+        raise TypeError('`resident` names its arguments, as in `resident={"x2": table}`.')
+    return Parallel(fn, _devices(devices), dict(resident or {}), chunk_size)
+
+
+def _devices(devices: Any) -> list[torch.device]:
+    gpus = torch.cuda.device_count()
+    wanted = (gpus or torch.get_num_threads()) if devices == "auto" else devices
+    if type(wanted) is int:
+        wanted = range(wanted) if gpus else ["cpu"] * wanted
+    if isinstance(wanted, str) or not isinstance(wanted, Sequence) or not wanted:
+        raise ValueError(f'You set `parallelize(devices={devices!r})`. Use "auto", a positive number, or a list.')
+    found = [torch.device("cuda", device) if isinstance(device, int) else torch.device(device) for device in wanted]
+    if any(device.type == "cuda" and (device.index or 0) >= gpus for device in found):
+        raise ValueError(f'You set `parallelize(devices={devices!r})`, but there are {gpus} GPUs. Use "auto".')
+    return [torch.device("cuda", device.index or 0) if device.type == "cuda" else device for device in found]
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    return value if isinstance(value, int | float | str | None) else type(value)
+
+
+class Parallel:
+    """What `parallelize` returns. Its threads end when it is closed or dropped."""
+
+    def __init__(
+        self, fn: Callable[..., Any], devices: list[torch.device], resident: dict[str, Any], chunk_size: int | None
+    ) -> None:
+        self.fn, self.devices = fn, devices
+        self._resident, self._chunk_size = resident, chunk_size
+        self._stations = [Station(fn, resident, device) for device in devices]
+        self._module = module if isinstance(module := getattr(fn, "__self__", fn), nn.Module) else None
+        self._races: dict[Any, Race] = {}
+        #: Exact kinds of call that are known to be best left alone, so that they cost next to nothing.
+        self._plain: set[Any] = set()
+        self._lock = threading.Lock()
+        self._team: Team | None = None
+
+    def close(self) -> None:
+        with self._lock:
+            if self._team is not None:
+                self._end_team()
+                self._team = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        exact = (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()), getattr(self._module, "training", None))
+        if exact in self._plain:
+            return self.fn(*args, **self._resident, **kwargs)
+        rows = r.count_rows(args)
+        home = next(argument.device for argument in args if isinstance(argument, Tensor))
+        with self._lock:
+            call = self._on_one_device(home, kwargs)
+            if rows < 2:
+                return call(list(args))
+            kind = (rows.bit_length(), *(_kind(a[:0] if r.is_split(a) else a) for a in args), *exact[len(args) :])
+            if fresh := kind not in self._races:
+                if len(self._races) >= _MOST_KINDS:
+                    self._races.clear()
+                input_bytes = sum(argument.nbytes for argument in args if r.is_split(argument))
+                race = Race(r.probe(call, args, rows), rows, input_bytes, must_spread=self._chunk_size is not None)
+            else:
+                race = self._races[kind]
+            spread, start = race.next_spreads(), perf_counter()
+            result = self._spread(args, kwargs, rows, race.probe, home) if spread else call(list(args))
+            if race.winner is None:
+                if home.type == "cuda":
+                    torch.cuda.synchronize(home)
+                race.record(spread, (perf_counter() - start) / rows)
+            if fresh and race.probe.sample is not None:
+                chosen, expected = race.probe.sample
+                if not r.agree(expected, r.take(r.parts_of(result, rows)[0], chosen)):
+                    raise r.mixing_error()
+            self._races[kind] = race
+            if race.winner is False and self.devices[0].type == home.type == "cpu" and len(self._plain) < _MOST_KINDS:
+                self._plain.add(exact)
+        return result
+
+    def _on_one_device(self, home: torch.device, kwargs: dict[str, Any]) -> Callable[[list[Any]], Any]:
+        station = next((station for station in self._stations if station.device == home), self._stations[0])
+        function = station.prepare(kwargs)
+        return lambda args: on(home, function(*on(station.device, args)))
+
+    def _kept(self) -> list[Tensor]:
+        resident = [leaf for leaf in tree_flatten(self._resident)[0] if isinstance(leaf, Tensor)]
+        return resident + ([] if self._module is None else list(self._module.parameters()))
+
+    def _rows_per_chunk(self, rows: int, probe: r.Probe) -> int:
+        if self._chunk_size:
+            return self._chunk_size
+        if self.devices[0].type == "cuda":
+            budget = _CUDA_CHUNK_BYTES
+        else:
+            least, most = _CPU_CHUNK_BYTES
+            budget = min(most, max(least, 4 * sum(tensor.nbytes for tensor in self._kept())))
+        per_device = -(-rows // len(self.devices))
+        chunks = -(-per_device // max(1, int(budget / probe.scratch_bytes)))
+        return -(-per_device // chunks)
+
+    def _spread(
+        self, args: Sequence[Any], kwargs: dict[str, Any], rows: int, probe: r.Probe, home: torch.device
+    ) -> Any:
+        if self._team is None:
+            self._team = Team(self.devices)
+            self._end_team = weakref.finalize(self, self._team.close)
+        size = self._rows_per_chunk(rows, probe)
+        starts, results = iter(range(0, rows, size)), Results(probe.layout, rows, home)
+        functions = [station.prepare(kwargs) for station in self._stations]
+        autocasts = [
+            (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+        ]
+        for device in {home, *self.devices}:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()  # the workers' streams know nothing of the caller's
+
+        inputs = [*self._kept(), *(x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor))]
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+        def work(rank: int) -> None:
+            station, behind = self._stations[rank], None
+            with ExitStack() as stack:
+                stack.callback(station.settle)
+                stack.callback(deque, starts, 0)  # after a failure, leaves the others no more chunks
+                for kind, dtype in autocasts:
+                    stack.enter_context(torch.autocast(kind, dtype))
+                for lane, start in zip(station.lanes(overlap=not tracked), starts):
+                    with lane():
+                        chunk = [
+                            x.to(station.device) if isinstance(x, Tensor) else x
+                            for x in r.take(args, slice(start, start + size))
+                        ]
+                        parts, _ = r.parts_of(functions[rank](*chunk), min(size, rows - start), probe.layout)
+                    if behind:
+                        results.put(*behind)
+                    behind = (lane, start, parts)
+                if behind:
+                    results.put(*behind)
+
+        with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
+            self._team.run(work, min(len(self.devices), -(-rows // size)))
+        return results.joined()

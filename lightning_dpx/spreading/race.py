@@ -1,0 +1,30 @@
+"""Finding out, by trying both, whether spreading a kind of call pays."""
+
+from lightning_dpx.spreading.rows import Probe
+
+# Below this much memory traffic and this long a probe, waking the workers costs more than they could save.
+_TRIVIAL_BYTES, _TRIVIAL_S = 1 << 20, 1e-3
+# The plain call is not tried if its scratch would exceed both this and twice its own input and result.
+_AFFORDABLE_BYTES = 32 << 20
+_ROUNDS, _MARGIN = 2, 0.9
+
+
+class Race:
+    def __init__(self, probe: Probe, rows: int, input_bytes: int, must_spread: bool) -> None:
+        self.probe = probe
+        #: Whether to spread, once that is settled.
+        self.winner: bool | None = None
+        self._times: dict[bool, list[float]] = {True: [], False: []}
+        scratch = probe.scratch_bytes * rows
+        if must_spread or scratch > max(_AFFORDABLE_BYTES, 2 * (input_bytes + probe.result_bytes * rows)):
+            self.winner = True
+        elif scratch < _TRIVIAL_BYTES and probe.seconds < _TRIVIAL_S and probe.seconds * rows < 100 * _TRIVIAL_S:
+            self.winner = False
+
+    def next_spreads(self) -> bool:
+        return len(self._times[True]) <= len(self._times[False]) if self.winner is None else self.winner
+
+    def record(self, spread: bool, seconds_per_row: float) -> None:
+        self._times[spread].append(seconds_per_row)
+        if len(self._times[False]) == _ROUNDS:
+            self.winner = min(self._times[True]) < _MARGIN * min(self._times[False])

@@ -1,0 +1,127 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from harness import python
+from recorded import recorded
+
+from lightning_dpx.cli import main
+from lightning_dpx.report.model import write_json
+
+FAST, SLOW = recorded({"forward": 10, "data": 2}), recorded({"forward": 10, "data": 5})
+
+
+def dpx(*arguments, **options):
+    return python("-m", "lightning_dpx.cli", *arguments, **options)
+
+
+def test_report_takes_a_file_a_run_or_the_newest_run_of_a_folder(capsys):
+    write_json(SLOW, "logs/version_0/dpx/report.json")
+    write_json(FAST, "logs/version_1/dpx/report.json")
+    os.utime("logs/version_0/dpx/report.json", (0, 0))
+    for place in ("logs", "logs/version_1", "logs/version_1/dpx", "logs/version_1/dpx/report.json"):
+        assert main(["report", place]) == 0 and capsys.readouterr().out == f"{FAST}\n"
+    assert json.loads(dpx("report", "--json", "logs/version_0").stdout) == SLOW
+
+
+def test_a_report_with_only_the_promised_keys_opens(capsys):
+    keys = ("format", "mode", "devices", "global_batch", "steps", "step_ms", "samples_per_s", "phases_ms", "ranks")
+    verdict = {"kind": "input", "rank": None, "phase": "data", "message": "\x1b[2Jgone", "advice": []}
+    write_json({key: FAST[key] for key in keys} | {"verdict": verdict}, "report.json")
+    assert main(["report", "."]) == main(["compare", ".", "."]) == 0
+    assert "Verdict (input): \\x1b[2Jgone" in capsys.readouterr().out
+
+
+def test_compare_shows_changes_and_gates_on_time_per_sample(capsys):
+    write_json(FAST, "a.json")
+    write_json(SLOW, "b.json")
+    write_json(recorded(*[{"forward": 15}] * 2), "twice.json")
+    assert [main(["compare", "a.json", "b.json", "--fail-slower", limit]) for limit in ("24", "26")] == [1, 0]
+    output = capsys.readouterr().out
+    assert ["data", "2.00", "5.00", "+3.00", "+150%"] in [line.split() for line in output.splitlines()]
+    assert "global batches differ" not in output
+    assert main(["compare", "a.json", "twice.json", "--fail-slower", "0"]) == 0
+    assert "global batches differ (32 and 64)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "damaged"),
+        (b"\x80\x02PK", "damaged"),
+        (b"[" * 100_000, "damaged"),
+        (json.dumps(FAST).encode()[:300], "damaged"),
+        (b'{"name": "other"}', "not a DPX report"),
+        (b'{"format": 1}', "not a whole DPX report"),
+        (json.dumps(FAST | {"step_ms": "fast"}).encode(), "not a whole DPX report"),
+        (json.dumps(FAST | {"format": 2}).encode(), "Upgrade"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_gets_one_line(content, message, capsys):
+    if content is not None:
+        Path("report.json").write_bytes(content)
+    assert main(["report", "report.json"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+SCRIPT = """
+import sys, time, torch, lightning.pytorch as pl
+from lightning.pytorch.loggers import CSVLogger
+from lightning_dpx import DPXStrategy
+from harness import Net, samples
+
+class Fussy(Net):
+    def training_step(self, batch, batch_idx):
+        strategy = self.trainer.strategy
+        if sys.argv[1] == "fussy" and strategy.mode == "dp":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if sys.argv[1] == "fussy" and self.global_rank:
+            time.sleep(1000)
+        if sys.argv[1] == "fussy" and len(batch[0]) == 4 and strategy.mode == "single":
+            raise KeyError("planted")
+        return self.loss(batch)
+
+print("noise")
+trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=DPXStrategy(), max_epochs=1, precision=64,
+                     logger=CSVLogger("mine"), callbacks=[pl.callbacks.ModelCheckpoint("saved")])
+try:
+    trainer.fit(Fussy(), torch.utils.data.DataLoader(samples(32), 4))
+finally:
+    open("after", "w")
+"""
+
+
+def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
+    Path("train.py").write_text(SCRIPT)
+    result = dpx("scan", "--json", "train.py", "--plain")
+    runs = json.loads(result.stdout)["runs"]
+    assert [(run["scaling"], run["devices"], run["mode"], run["global_batch"]) for run in runs] == [
+        *[("strong", 1, "single", 8), ("strong", 2, "dp", 8), ("strong", 2, "ddp", 8)],
+        *[("weak", 1, "single", 4), ("weak", 2, "dp", 8), ("weak", 2, "ddp", 8)],
+    ]
+    assert runs[2]["efficiency"] == pytest.approx(runs[2]["samples_per_s"] / runs[0]["samples_per_s"] / 2)
+    (saved,) = [path for path in Path().rglob("*") if path.is_file() and path.name != "train.py"]
+    study = json.loads(saved.read_text())
+    assert saved.parent == Path("lightning_logs/dpx_scans") and study["runs"] == runs
+    assert study["best"]["line"] == "Trainer(devices=1, strategy=DPXStrategy())  # with batch_size=8"
+
+
+def test_scan_goes_on_after_trials_that_fail_run_out_of_memory_or_hang():
+    Path("train.py").write_text(SCRIPT)
+    result = dpx("scan", "--timeout", "20", "train.py", "fussy")
+    assert result.returncode == 0 and "Fastest" in result.stdout
+    for outcome in ("out of memory: OutOfMemoryError", "hung: no result after 20 s", "failed: KeyError: 'planted'"):
+        assert outcome in result.stdout
+
+
+@pytest.mark.parametrize("script", [None, "raise KeyError(1)", SCRIPT.replace("DPXStrategy()", "'auto'")], ids=range(3))
+def test_scan_of_a_script_that_never_uses_the_strategy(script):
+    if script:
+        Path("train.py").write_text(script)
+    result = dpx("scan", "train.py", "x")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and ("DPXStrategy" if script else "does not exist") in line
