@@ -22,7 +22,7 @@ from lightning_dpx.tap import Tap
 from lightning_dpx.timing import clocks, process
 from lightning_dpx.timing.mail import Mail
 from lightning_dpx.timing.recorder import Recorder
-from lightning_dpx.timing.summary import SOLO_STEPS, WARMUP_STEPS, Summary, scalars
+from lightning_dpx.timing.summary import WARMUP_STEPS, Summary, scalars
 from lightning_dpx.timing.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active
 from lightning_dpx.timing.trace import chrome_trace, typical_step
 
@@ -30,6 +30,9 @@ from lightning_dpx.timing.trace import chrome_trace, typical_step
 _READ_STEPS = 32
 _WINDOW_STEPS, _WINDOW_S = 4000, 2.0
 _FEWEST_WINDOW_STEPS = 5
+# DP's replicas take turns at these steps, to show how fast one is undisturbed. A step this short is still slow from
+# cold caches then, so it is tried again at each power of two from 16 on.
+_SOLO_STEPS, _SHORT_STEP_S = range(2, WARMUP_STEPS), 0.02
 # How long the end of a run waits for other ranks' timings, and how long if it ends with an exception.
 _PATIENCE_S, _HASTE_S = 5.0, 0.5
 
@@ -46,6 +49,9 @@ class PhaseMonitor(pl.Callback):
     """
 
     _first_fit = True
+    # The tap does the timing. Lightning skips a hook that is None, which saves each step a call for each of these.
+    on_train_batch_start = on_train_batch_end = on_before_zero_grad = None  # type: ignore[assignment]
+    on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None) -> None:
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
@@ -127,8 +133,7 @@ class _Run:
         active.timeline = self._timelines[0]
 
         self._steps = self._passed_at_step = 0
-        self._solo_steps: list[int] = []
-        self._began = self._passed_at = self._published_at = time.perf_counter()
+        self._began = self._stepped_at = self._passed_at = self._published_at = time.perf_counter()
         self._cpu_at_warm = self._wall_at_warm = 0.0
 
     def _samples(self) -> Any:
@@ -141,16 +146,23 @@ class _Run:
         return (min(guess, full or guess),)
 
     def _end_step(self) -> None:
+        solo = len(self._timelines) > 1 and bool(self._runner and self._runner.takes_turns)
         for timeline, samples in zip(self._timelines, self._samples()):
-            timeline.end_step(samples)
+            timeline.end_step(samples, solo)
         self._steps = steps = self._steps + 1
         now = time.perf_counter()
+        if len(self._timelines) > 1:
+            self._plan_solo(steps, now)
         if steps <= WARMUP_STEPS:
-            self._warm_up(steps, now)
+            self._passed_at_step, self._passed_at = steps, now
+            self._cpu_at_warm, self._wall_at_warm = time.process_time(), now
             return
-        # Windows start short and double, so that a short run has reports too.
+        # Windows start short and grow, so that a short run has reports too.
         waiting = steps - self._passed_at_step
-        due = waiting >= min(_WINDOW_STEPS, self._passed_at_step) or now - self._passed_at > _WINDOW_S
+        due = (
+            waiting >= min(_WINDOW_STEPS, 3 * (self._passed_at_step - WARMUP_STEPS))
+            or now - self._passed_at > _WINDOW_S
+        )
         if due and waiting >= _FEWEST_WINDOW_STEPS:
             self._passed_at_step, self._passed_at = steps, now
             with _harmless():
@@ -159,13 +171,11 @@ class _Run:
             with _harmless():
                 self._recorder.read()
 
-    def _warm_up(self, steps: int, now: float) -> None:
-        if self._runner is not None:
-            patience_s = 0.2 + 2 * len(self._timelines) * (now - self._passed_at)
-            if self._runner.take_turns(patience_s if steps in SOLO_STEPS else None):
-                self._solo_steps.append(steps - 1)
-        self._passed_at_step, self._passed_at = steps, now
-        self._cpu_at_warm, self._wall_at_warm = time.process_time(), now
+    def _plan_solo(self, steps: int, now: float) -> None:
+        assert self._runner is not None
+        last_s, self._stepped_at = now - self._stepped_at, now
+        wanted = steps in _SOLO_STEPS or (steps >= 16 and steps & (steps - 1) == 0 and last_s < _SHORT_STEP_S)
+        self._runner.take_turns(0.2 + 2 * len(self._timelines) * last_s if wanted else None)
 
     def finish(self, patience_s: float) -> None:
         self._cleanup.close()
@@ -209,7 +219,6 @@ class _Run:
             aside_s={"startup": self._startup_s, **report["aside_s"]},  # type: ignore[dict-item]
             unseen=self._unseen,
             peak_memory_bytes=max(letter.peak_memory_bytes for letter in self._recorder.latest.values()),
-            uncontended_compute_ms=summary.uncontended_compute_ms(self._solo_steps),
             cpu_ms=busy * report["step_ms"],  # type: ignore[operator]
             slowest_hook=[hook, hook_s / max(1, self._steps) * 1000] if hook else None,
             settings=self._settings,

@@ -157,6 +157,11 @@ class DPXStrategy(Base):
         return super().world_size if self.starts_processes() else self.seen_from_here("world_size", 1)
 
     @property
+    @override
+    def root_device(self) -> torch.device:
+        return super().root_device if self.runner is None else self.runner.device
+
+    @property
     def all_optimizers(self) -> list[Any]:
         """The optimizers themselves, whichever replica asks."""
         return super().optimizers

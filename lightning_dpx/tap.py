@@ -149,7 +149,10 @@ class Tap(Profiler):
         self._action(action_name).__exit__(None)
 
     def profile(self, action_name: str) -> Any:
-        return self._chain(action_name) if self._chained else self._action(action_name)
+        action = self._actions.get(action_name)
+        if self._chained:
+            return self._chain(action_name)
+        return action if action is _SILENT else self._action(action_name)
 
     @contextmanager
     def _chain(self, name: str) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,6 +15,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_dpx._private.modules import tree_unflatten
 from lightning_dpx._private.results import Results
@@ -77,7 +78,19 @@ class _Unwrapping:
         return self._fetcher.done
 
 
+@lru_cache(maxsize=1)
+def _takes_batch_idx(training_step: Any) -> bool:
+    return is_param_in_hook_signature(training_step, "batch_idx", min_args=2)
+
+
 class EpochLoop(_TrainingEpochLoop):
+    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
+        """As Lightning's, which reads the step's signature anew for every batch."""
+        kwargs["batch"] = batch
+        if _takes_batch_idx(self.trainer.lightning_module.training_step):
+            kwargs["batch_idx"] = batch_idx
+        return kwargs
+
     def on_run_start(self, data_fetcher: Any) -> None:
         fit_loop = self.trainer.fit_loop
         fetches_anew = self.trainer.current_epoch > 0 and not fit_loop.is_resuming and not self.restarting
@@ -176,6 +189,10 @@ class _Evaluation(_EvaluationLoop):
         super().on_run_start()
         _mode(self).begin_evaluation()
 
+    def on_run_end(self) -> Any:
+        _mode(self).end_evaluation()
+        return super().on_run_end()
+
     def _store_dataloader_outputs(self) -> None:
         _mode(self).journal.settle_epoch(self._results)
         super()._store_dataloader_outputs()
@@ -222,14 +239,15 @@ class _Prediction(_PredictionLoop):
         """The progress bar's total is in steps, while hooks get shard numbers."""
         bar = self.trainer.progress_bar_callback
         if not isinstance(bar, ProgressBar):
-            return ExitStack()
+            return nullcontext()
         hook: Any = bar.on_predict_batch_end
         return replaced(bar, "on_predict_batch_end", lambda *args: hook(*args[:4], step, *args[5:]))
 
     def _on_predict_epoch_end(self) -> Any:
+        mode = _mode(self)
+        mode.end_evaluation()
         if super()._on_predict_epoch_end() is None:
             return None
-        mode = _mode(self)
         self._predictions = [mode.collect(own, holders) for own, holders in zip(self._predictions, self._holders)]
         return self.predictions if self.trainer.is_global_zero else []
 
@@ -247,6 +265,7 @@ def _recast(instance: Any, cls: type) -> Iterator[None]:
 def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
     """Fit the Trainer to `mode` until the returned stack is closed."""
     stack = ExitStack()
+    stack.callback(_takes_batch_idx.cache_clear)
     fit, epoch, connector = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer._logger_connector
     evaluations = (epoch.val_loop, trainer.validate_loop, trainer.test_loop)
     for loop in (fit, *evaluations, trainer.predict_loop):

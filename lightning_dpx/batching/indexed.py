@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -86,7 +87,8 @@ class IndexedSource:
 
     def __iter__(self) -> Iterator[Shards]:
         self._plans = deque()
-        return self._assemble(iter(self.loader), self._plans)
+        with self._seat.shared_randomness():
+            return self._assemble(iter(self.loader), self._plans)
 
     def _assemble(self, batches: Iterator[Any], plans: deque[Plan]) -> Iterator[Shards]:
         # A subclass whose `__iter__` is a generator draws the epoch's seeds only with its first batch.
@@ -115,9 +117,12 @@ class IndexedSource:
 
     def _feed(self) -> Iterator[Any]:
         plans = self._plans
-        planned = self._planned()
+        with self._seat.shared_randomness():
+            replayed = self._batches if self._seat.group is None else self._replayable()
+        planned = self._planned(replayed)
+        draws = replayed is None or self._seat.group is None
         while True:
-            with self._seat.shared_randomness():
+            with self._seat.shared_randomness() if draws else nullcontext():
                 plan = next(planned, None)
             if plan is None:
                 return
@@ -125,10 +130,9 @@ class IndexedSource:
             for indices in plan[1]:
                 yield indices[0] if self.ready_made else indices
 
-    def _planned(self) -> Iterator[Plan]:
+    def _planned(self, batches: Any) -> Iterator[Plan]:
         """For each step, all shard sizes and this process's indices. All processes follow the first one's sampler."""
         group, first_step, sizes_at = self._seat.group, self.first_step, self.sizes_at
-        batches = self._batches if group is None else self._replayable()
         sizes = sizes_at and (lambda step: sizes_at(first_step + step))
         dealt = self.sharing.deal(self._batches if batches is None else batches, sizes)
         if group is None or batches is not None:

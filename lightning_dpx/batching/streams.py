@@ -3,7 +3,6 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -83,7 +82,8 @@ class Dealt(_Across):
         return len(self._source)
 
     def __iter__(self) -> Iterator[Shards]:
-        return self._receive() if self._group.rank else self._send(iter(self._source))
+        with self._seat.shared_randomness():
+            return self._receive() if self._group.rank else self._send(iter(self._source))
 
     def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
         for shards in source:
@@ -110,7 +110,7 @@ class Aligned(_Across):
         return self._length
 
     def __iter__(self) -> Iterator[Shards]:
-        with self._seat.own_randomness() if isinstance(self._source, StreamSource) else nullcontext():
+        with self._seat.own_randomness() if isinstance(self._source, StreamSource) else self._seat.shared_randomness():
             return self._align(iter(self._source))
 
     def _align(self, source: Iterator[Shards]) -> Iterator[Shards]:

@@ -107,7 +107,7 @@ def hvp(loss: Tensor, params: Tensor | Iterable[Tensor], vectors: Tensor | Itera
     (tensor([ 6., 12.]),)
     """
     params, vectors = _listed(params), _listed(vectors)
-    if [tuple(v.shape) for v in vectors] != [tuple(p.shape) for p in params]:
+    if len(vectors) != len(params) or not all(map(Tensor.is_same_size, vectors, params)):
         raise ValueError(
             f"`hvp` needs one vector for each parameter, in its shape, but got {[tuple(v.shape) for v in vectors]} for"
             f" {[tuple(p.shape) for p in params]}."
@@ -138,8 +138,10 @@ def _products(
     own: bool,
 ) -> tuple[Tensor, ...]:
     """`own` says that the gradients are this replica's weighted part, and that the vectors come from the user."""
-    live = [(g, v.detach()) for g, v in zip(gradients, vectors) if g is not None and g.requires_grad]
-    call = EngineCall([g for g, _ in live], [v.to(g) for g, v in live], True, False, params, True, False)
+    live = [(g, v) for g, v in zip(gradients, vectors) if g is not None and g.requires_grad]
+    call = EngineCall(
+        [g for g, _ in live], [v if v.dtype is g.dtype else v.to(g) for g, v in live], True, False, params, True, False
+    )
     count(products=1)
     with phase["hvp"]:
         if passes is None or (passes.group.size == 1 and passes.driver is None):

@@ -20,7 +20,7 @@ from lightning_dpx.gradients.joints import ANCHOR, Reach, reach, root_at, sum_gr
 from lightning_dpx.gradients.reducer import Reducer
 from lightning_dpx.gradients.replica import Claim, Replica, current, weights_of
 from lightning_dpx.gradients.window import Window, put_gradients, take_gradients
-from lightning_dpx.timing.timeline import count, phase
+from lightning_dpx.timing.timeline import count, innermost, phase
 
 
 class Courier(Protocol):
@@ -67,6 +67,8 @@ class Passes:
         self.driver: Callable[[EngineCall], Any] | None = None
         #: The samples of every replica in the group, including any that sit the step out.
         self.all_counts: tuple[int, ...] = (1,)
+        #: The phase that the work around a pass is charged to, and the phase of the pass itself.
+        self.bookkeeping, self._computing = "communication", phase["backward"]
         self.second_order = False
         self.automatic = True
         #: Under automatic optimization: the batches in an accumulation window, and whether this one ends it.
@@ -174,7 +176,8 @@ class Passes:
         claim = self.replica.claim if claim is None else claim
         if self.group.size == 1 and claim.items is None and self._window is None:
             return call.run() if call.outputs else None
-        with self._own_thread():
+        self._computing = innermost()
+        with self._own_thread(), phase[self.bookkeeping] if self.group.size > 1 else self._computing:
             if not call.accumulate_grad:
                 return self._grad(call, claim, reduce, check)
             return self._backward(call, claim, loop, seen)
@@ -242,7 +245,8 @@ class Passes:
         if not outputs:
             return [None] * len(call.inputs)
         before = take_gradients(self.parameters) if self._discards and call.accumulate_grad else None
-        results = replace(call, outputs=outputs, seeds=seeds, inputs=inputs, allow_unreachable=True).run()
+        with self._computing:
+            results = replace(call, outputs=outputs, seeds=seeds, inputs=inputs, allow_unreachable=True).run()
         if before is not None:
             take_gradients(self.parameters)
             put_gradients(self.parameters, before)

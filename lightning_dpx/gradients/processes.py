@@ -1,9 +1,13 @@
 """A group of processes, on `torch.distributed`."""
 
+import io
+import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +45,7 @@ class ProcessGroup(Group):
         tensors = host = dist.group.WORLD if whole else dist.new_group(list(ranks), timeout)
         if dist.get_backend() != "gloo":
             host = dist.new_group(list(ranks), timeout, backend="gloo")
+        _calm_gloo()
         return cls(tensors, host, ranks, timeout) if dist.get_rank() in ranks else None
 
     def subgroup(self, ranks: tuple[int, ...]) -> "ProcessGroup | None":
@@ -127,7 +132,8 @@ class ProcessGroup(Group):
     def send(self, value: Any, to: int) -> None:
         """Pass an object of any size through host memory, in bounded pieces."""
         with phase["communication"]:
-            message = pickle.dumps(value)
+            _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+            message = buffer.getvalue()
             dist.send(torch.from_numpy(_framed(message, length_bytes=8)), self.ranks[to], self.host)
             for start in range(NOTE_BYTES - 8, len(message), _PIECE_BYTES):
                 piece = bytearray(memoryview(message)[start : start + _PIECE_BYTES])
@@ -153,6 +159,33 @@ class ProcessGroup(Group):
         for member in range(1, self.size):
             self.send(values[member], member)
         return values[0]
+
+
+class _Pickler(pickle.Pickler):
+    """torch pickles a tensor slowly, and with all of the storage that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.layout == torch.strided and not (value.requires_grad or value.is_quantized):
+            with suppress(TypeError, RuntimeError):  # on another device, or of a type that NumPy lacks
+                return _from_array, (value.numpy(),)
+        return NotImplemented
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array)
+
+
+def _calm_gloo() -> None:
+    """Keep gloo's network threads from preempting others as they wake.
+
+    Such a thread spins while a sender holds the socket's lock. With no idle core it preempts that very sender, and a
+    small message then takes a whole time slice. Linux's batch policy leaves the thread its share of the processor.
+    """
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError):
+                if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _framed(message: bytes, room: int = NOTE_BYTES, length_bytes: int = _LENGTH_BYTES) -> np.ndarray:

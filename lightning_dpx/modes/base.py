@@ -1,8 +1,8 @@
 """What the strategy asks of a mode, and what all modes do alike."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Closure = Callable[[], Any]
 
+_AS_IT_IS = nullcontext()
 _CONTEXTS = {
     "training_step": "train_step_context",
     "validation_step": "val_step_context",
@@ -60,6 +61,7 @@ class Mode:
         self.counts: tuple[int, ...] = ()
         #: The global batch of the first training loader, if it has one size.
         self.global_batch: int | None = None
+        self._optimizers: list[Any] = []
         self._steps = 0
         self._updating = self._updated = False
         self._announced = False
@@ -94,6 +96,7 @@ class Mode:
         """Once there are optimizers."""
         if not self.fitting:
             return
+        self._optimizers = self.strategy.all_optimizers
         self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
         if not self.module.automatic_optimization:
             for optimizer in (*self.strategy.all_optimizers, *inside.lightning_optimizers(self.strategy)):
@@ -123,8 +126,11 @@ class Mode:
         """Give each follower in this process a timeline, or with None, take them away."""
         return []
 
-    def take_turns(self, patience_s: float | None) -> bool:
-        """Have this process's replicas run one at a time, or with None, side by side again. Says whether they do."""
+    def take_turns(self, patience_s: float | None) -> None:
+        """Have this process's replicas run one at a time, or with None, side by side again if they may."""
+
+    @property
+    def takes_turns(self) -> bool:
         return False
 
     # Data
@@ -156,7 +162,7 @@ class Mode:
         self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
         if self.second_order:
             warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")  # we break that cycle
-        self._tracked = -1
+        self._optimizers, self._tracked = self.strategy.all_optimizers, -1
         return self.bookmark.begin_epoch()
 
     def transferred(self, batch: Any) -> None:
@@ -177,7 +183,10 @@ class Mode:
         self.passes.track(parameters)
 
     def _begin_step(self, name: str, everyone: Iterable[Passes]) -> None:
-        optimized = sum(len(group["params"]) for o in self.strategy.all_optimizers for group in o.param_groups)
+        optimized = 0
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                optimized += len(group["params"])
         if optimized != self._tracked:
             self._tracked = optimized
             self._track(self._parameters())
@@ -198,7 +207,7 @@ class Mode:
 
     def _twice_differentiable(self) -> AbstractContextManager[Any]:
         """The fused attention kernels have no second derivative."""
-        return sdpa_kernel(SDPBackend.MATH) if self.second_order else nullcontext()
+        return sdpa_kernel(SDPBackend.MATH) if self.second_order else _AS_IT_IS
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._begin_step(name, [self.passes])
@@ -219,7 +228,7 @@ class Mode:
         self.passes.release(gradients)
 
     def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        with official(self.passes):
+        with Official(self.passes):
             return Strategy.backward(self.strategy, loss, optimizer, *args, **kwargs)
 
     def end_closure(self, loss: Any) -> Any:
@@ -238,7 +247,7 @@ class Mode:
                 return self._update(optimizer, step, closure)
         finally:
             self._updating, self._updated = False, True
-            if self.module.automatic_optimization:
+            if self.passes.automatic:
                 self._release(gradients=True)
 
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
@@ -272,10 +281,14 @@ class Mode:
         return value
 
 
-@contextmanager
-def official(passes: Passes) -> Iterator[None]:
-    passes.official = True
-    try:
-        yield
-    finally:
-        passes.official = False
+class Official:
+    """Marks a pass as one that was asked for through Lightning."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+
+    def __enter__(self) -> None:
+        self._passes.official = True
+
+    def __exit__(self, *exception: object) -> None:
+        self._passes.official = False

@@ -41,6 +41,8 @@ class Crew:
             replica.hooks_run_everywhere = False
             self.followers.append(Follower(primary, Passes(replica, Reducer(replica.group), summed=passes.summed)))
         self.passes = [passes, *(follower.passes for follower in self.followers)]
+        for each in self.passes:
+            each.bookkeeping = "gather"
         self.modules = [primary, *(follower.module for follower in self.followers)]
         if devices[0].type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # as Lightning does for processes
             cleanup.enter_context(sharing_cores(len(devices)))

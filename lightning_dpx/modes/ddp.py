@@ -62,7 +62,7 @@ class DDP(Replicated):
         self._evaluated, self._evaluation_logs, self._had_logs = 0, False, False
         super().open()
         self.passes.courier = self
-        self.cleanup.callback(self.end_batch)
+        self.cleanup.callback(self.streams.switch, own=False)
         self.cleanup.enter_context(synced_in_one_message())
         self.cleanup.enter_context(inside.sigterm_only_noted(self.trainer, lambda: setattr(self, "_sigterm", True)))
         if self.strategy.local_rank and isinstance(self.strategy.cluster_environment, LightningEnvironment):
@@ -182,7 +182,8 @@ class DDP(Replicated):
         self.replica.group = self.passes.reducer.group = self.world
         self.replica.counts, self.replica.items = (1,) * self.world.size, None
         self.passes.courier = self
-        self.streams.switch(own=False)
+        if self.trainer.training:
+            self.streams.switch(own=False)
         super().end_batch()
 
     def _end_step(self, name: str, output: Any) -> None:
@@ -248,6 +249,9 @@ class DDP(Replicated):
         assert self._buffers is not None
         self._evaluated = 0
         self._buffers.before_evaluation()
+
+    def end_evaluation(self) -> None:
+        self.streams.switch(own=False)
 
     def collect(self, predictions: list[Any], holders: list[int]) -> list[Any]:
         return collect(self.world, predictions, holders)

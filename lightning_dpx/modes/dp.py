@@ -20,7 +20,7 @@ from lightning_dpx.gradients.group import Alone
 from lightning_dpx.gradients.joints import reach
 from lightning_dpx.gradients.replica import Claim, current, weights_of
 from lightning_dpx.gradients.window import take_gradients
-from lightning_dpx.modes.base import Closure, official
+from lightning_dpx.modes.base import Closure, Official
 from lightning_dpx.modes.crew import Crew
 from lightning_dpx.modes.follower import OptimizerView, SchedulerView
 from lightning_dpx.modes.journal import ThreadJournal, combine
@@ -78,12 +78,14 @@ class DP(Replicated):
         self.crew.team.timelines = [None, *timelines] if timelines else [None] * len(self.devices)
         return timelines
 
-    def take_turns(self, patience_s: float | None) -> bool:
+    def take_turns(self, patience_s: float | None) -> None:
         team = self.crew.team
-        took_turns = team.take_turns
-        if not took_turns or team.patience is not None:
+        if not team.take_turns or team.patience is not None:
             team.take_turns, team.patience = patience_s is not None, patience_s
-        return took_turns
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.crew.team.take_turns
 
     # Batches
 
@@ -154,6 +156,10 @@ class DP(Replicated):
         self._versions = versions
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with phase["scatter"]:
+            return self._step(name, args, kwargs)
+
+    def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         crew, training = self.crew, name == "training_step"
         self._begin_step(name, crew.passes)
         self._refresh()
@@ -228,15 +234,16 @@ class DP(Replicated):
         if replica is not None and replica is not self.replica:
             assert replica.passes is not None
             scaler = getattr(plugin, "scaler", None)
-            with official(replica.passes):
+            with Official(replica.passes):
                 plugin.backward(scaler.scale(loss) if scaler else loss, replica.module, optimizer, *args, **kwargs)
             return loss.detach()
         if self._returned_loss is None:
             return super().backward(loss, optimizer, args, kwargs)
 
         loss = plugin.pre_backward(loss, self.module)
-        # What Lightning has multiplied the loss by, for accumulation and loss scaling.
-        (factor,) = EngineCall([loss], [torch.ones_like(loss)], False, False, [self._returned_loss], False, False).run()
+        with phase["scatter"]:  # finds what Lightning has multiplied the loss by, for accumulation and loss scaling
+            call = EngineCall([loss], [torch.ones_like(loss)], False, False, [self._returned_loss], False, False)
+            (factor,) = call.run()
         self._backward_everywhere(factor, optimizer, args, kwargs)
         return plugin.post_backward(loss, self.module)
 
@@ -251,7 +258,7 @@ class DP(Replicated):
             passes.careful = careful
             loss = losses[rank] if rank < len(losses) else None
             if loss is not None:
-                with official(passes), inside.running_as(module, "backward"):
+                with phase["backward"], Official(passes), inside.running_as(module, "backward"):
                     self.strategy.precision_plugin.backward(loss * factor.to(loss), module, optimizer, *args, **kwargs)
             if not passes.loop_pass_made:
                 if loss is not None and passes.went_local:
@@ -260,7 +267,8 @@ class DP(Replicated):
             if rank and passes.closes_window:
                 take_gradients(passes.parameters)
 
-        crew.run(work, self.counts, gradients_to_all=False)
+        with phase["scatter"]:
+            crew.run(work, self.counts, gradients_to_all=False)
 
     def end_closure(self, loss: Any) -> Any:
         if self.passes.automatic and not self.passes.loop_pass_made:

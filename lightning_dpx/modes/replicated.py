@@ -86,6 +86,9 @@ class Replicated(Mode):
     def begin_evaluation(self) -> None:
         """After the hooks that start a validation, test or prediction run."""
 
+    def end_evaluation(self) -> None:
+        """Before the hooks that end such a run."""
+
     def settle_batch(self, results: Any) -> None:
         """After a batch's last hook, before its logged values are read."""
 

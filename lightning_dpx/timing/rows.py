@@ -9,7 +9,7 @@ from lightning_dpx.timing.timeline import BACKWARD, COMMUNICATION, FORWARD, HVP,
 
 #: A row holds the seconds of each of `NAMES`, the same on the host's clock, and then these.
 HOST = len(NAMES)
-SAMPLES, BYTES, HIDDEN, PRODUCTS, STARVED, HANDOVER = range(2 * HOST, 2 * HOST + 6)
+SAMPLES, BYTES, HIDDEN, PRODUCTS, STARVED, SOLO, HANDOVER = range(2 * HOST, 2 * HOST + 7)
 WIDTH = HANDOVER + 1
 IN_STEP = len(PHASES)
 COMPUTE = [FORWARD, BACKWARD, HVP]
@@ -22,7 +22,7 @@ def to_rows(timings: Sequence[Timing]) -> np.ndarray:
         if host_spans is not spans:
             host = _totals(host_spans)
         under_way = sum(end - start for start, end in hidden) if hidden else 0
-        rows.append([*row, *host, step.samples, step.sent_bytes, under_way, step.products, starved, 0])
+        rows.append([*row, *host, step.samples, step.sent_bytes, under_way, step.products, starved, step.solo, 0])
     return np.array(rows, dtype=np.float64).reshape(-1, WIDTH)
 
 

@@ -9,8 +9,6 @@ from lightning_dpx.timing import rows as r
 from lightning_dpx.timing.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
 
 WARMUP_STEPS = 5
-#: The warm-up steps in which DP's replicas take turns, to show how fast one is undisturbed.
-SOLO_STEPS = range(2, WARMUP_STEPS)
 _SAMPLED_STEPS = 2048
 _HISTORY_POINTS = 120
 
@@ -26,6 +24,7 @@ class Summary:
         self._warmup = np.zeros((len(ranks), 0, r.WIDTH))
         self._totals = np.zeros((len(ranks), r.WIDTH))
         self._largest_batch = 0
+        self._solo: tuple[float, float] | None = None
         self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
         self._random = np.random.default_rng(0)
         #: Sums of the phases over runs of `_stride` steps.
@@ -41,6 +40,7 @@ class Summary:
         """Take rows indexed by rank, step and column, and return the scalars to log for them."""
         rows = r.attribute(rows, self._threads, self._sees_communication)
         self._largest_batch = max(self._largest_batch, int(rows[:, :, r.SAMPLES].sum(0).max()))
+        self._note_solo(rows)
         missing = WARMUP_STEPS - self._warmup.shape[1]
         self._warmup, rows = np.concatenate([self._warmup, rows[:, :missing]], 1), rows[:, missing:]
         if not rows.shape[1]:
@@ -100,17 +100,15 @@ class Summary:
         }
         if self._threads:
             figures["handover_ms"] = float(mean[r.HANDOVER] * 1000)
+        if self._solo and self._solo[0]:
+            figures["uncontended_compute_ms"] = float(self._solo[1] * 1000 * samples / -self._solo[0])
         return figures
 
-    def uncontended_compute_ms(self, steps: list[int]) -> float | None:
-        """A replica's forward and backward time in the fullest of the warm-up steps in which it ran alone."""
-        solo = self._warmup[:, [step for step in steps if step < self._warmup.shape[1]]]
-        if not solo.shape[1] or not self.steps:
-            return None
-        samples = solo[:, :, r.SAMPLES].sum(0)
-        fastest = solo[:, samples == samples.max()][:, :, r.COMPUTE].sum(-1).min(1).mean()
-        usual = self._totals[:, r.SAMPLES].sum() / self.steps
-        return float(fastest * 1000 * usual / max(samples.max(), 1))
+    def _note_solo(self, rows: np.ndarray) -> None:
+        """Keep the fastest of the fullest steps in which each replica ran alone."""
+        solo = rows[:, rows[0, :, r.SOLO] > 0]
+        for samples, seconds in zip(solo[:, :, r.SAMPLES].sum(0), solo[:, :, r.COMPUTE].sum(-1).mean(0)):
+            self._solo = min(self._solo or (0, 0), (-samples, seconds))
 
     def _history_points(self) -> dict[str, Any]:
         ends = np.minimum(np.arange(self._stride, self.steps + self._stride, self._stride), self.steps)

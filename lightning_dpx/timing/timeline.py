@@ -54,6 +54,8 @@ class Step:
     sent_bytes: int = 0
     products: int = 0
     samples: int = 0
+    #: Whether DP's replicas took turns in it.
+    solo: bool = False
     anchor: Mark | None = None
 
 
@@ -74,7 +76,7 @@ class Timeline:
 
     def __init__(self, clock: DeviceClock | None = None, base: int = OTHER) -> None:
         self.clock = clock
-        self._phase = base
+        self.current = base
         self._stack: list[int] = []
         self._since = perf_counter()
         self.step = Step(self._since)
@@ -82,30 +84,30 @@ class Timeline:
         self._last_event = clock.stamp() if clock else None
 
     def push(self, phase: int) -> None:
-        outer = self._phase
+        outer = self.current
         self._stack.append(outer)
         if phase != outer and (phase >= VALIDATION or not VALIDATION <= outer < IDLE):
             self._cut(phase)
 
     def pop(self) -> None:
-        if self._stack and (phase := self._stack.pop()) != self._phase:
+        if self._stack and (phase := self._stack.pop()) != self.current:
             self._cut(phase)
 
     def _cut(self, phase: int, stamp: bool = False) -> None:
         now = perf_counter()
         event = None
-        if self.clock and (stamp or self._phase not in (HOOKS, OTHER) or now - self._since > _TRIVIAL_S):
+        if self.clock and (stamp or self.current not in (HOOKS, OTHER) or now - self._since > _TRIVIAL_S):
             event = self.clock.stamp()
-        self.step.cuts.append((self._phase, now, event))
-        self._phase, self._since = phase, now
+        self.step.cuts.append((self.current, now, event))
+        self.current, self._since = phase, now
 
     def mark(self) -> Mark:
         return Mark(perf_counter(), self.clock.stamp() if self.clock else None)
 
-    def end_step(self, samples: int = 0) -> None:
-        self._cut(self._phase, stamp=True)
+    def end_step(self, samples: int = 0, solo: bool = False) -> None:
+        self._cut(self.current, stamp=True)
         step, self.step = self.step, Step(self._since)
-        step.samples = samples
+        step.samples, step.solo = samples, solo
         if self.clock:
             step.anchor = Mark(perf_counter(), self.clock.stamp_now())
         self._ended.append(step)
@@ -115,13 +117,15 @@ class Timeline:
         timings = []
         while self._ended:
             step = self._ended[0]
-            events = self._events(step) if self.clock else []
+            if not self.clock:
+                timings.append(self._resolve(self._ended.popleft()))
+                continue
+            events = self._events(step)
             if not all(event.query() for event in reversed(events)):
                 break
             timings.append(self._resolve(self._ended.popleft()))
-            if self.clock:
-                self.clock.recycle([self._last_event, *events[:-1]])
-                self._last_event = events[-1]
+            self.clock.recycle([self._last_event, *events[:-1]])
+            self._last_event = events[-1]
         return timings
 
     def so_far(self, phase: int) -> float:
@@ -148,7 +152,7 @@ class Timeline:
             start = end
         if step.anchor is None:
             flights = [(flight[0].host, flight[-1].host) for flight in step.flights]
-            return Timing(step, host_spans, host_spans, _hidden(flights, host_spans), False)
+            return Timing(step, host_spans, host_spans, _hidden(flights, host_spans) if flights else [], False)
 
         anchor = step.anchor
 
@@ -204,6 +208,11 @@ class Phase:
 
 
 phase = {name: Phase(code) for code, name in enumerate(NAMES)}
+
+
+def innermost() -> Phase:
+    """The phase that this thread is in, to return to it from within another."""
+    return phase[NAMES[active.timeline.current if active.timeline else OTHER]]
 
 
 def count(*, sent_bytes: int = 0, products: int = 0) -> None:

@@ -1,0 +1,83 @@
+"""What profiling adds to a step of a tiny model on one device."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+from harness import free_port
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.profilers import PyTorchProfiler
+from measuring import quietly, rounds, spread, trainer
+from workloads import Classifier, loader, mlp
+
+from lightning_dpx import DPXStrategy
+
+STEPS = 3000
+_PORT = free_port()
+
+
+@contextlib.contextmanager
+def _traceml_server():
+    """TraceML traces only if its aggregator runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [Path(sys.executable).with_name("traceml"), "serve", "--aggregator-port", str(_PORT)]
+        server = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            time.sleep(8)
+            yield
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _traceml():
+    os.environ.update(TRACEML_AGGREGATOR_PORT=str(_PORT), TRACEML_ON_MISSING_AGGREGATOR="raise")
+    from traceml_ai.integrations import lightning
+
+    lightning.init()
+    return {"callbacks": [lightning.TraceMLCallback()]}
+
+
+class _Timed(Classifier):
+    """From before the first step to after the last report is written."""
+
+    def on_train_start(self):
+        self.began = time.perf_counter()
+
+    def on_train_end(self):
+        self.step_us = (time.perf_counter() - self.began) / STEPS * 1e6
+
+
+def profilers():
+    def timed(options):
+        def job():
+            module = _Timed(mlp(32, *[128] * 4, 10))
+            trainer(logger=TensorBoardLogger("."), **options()).fit(module, loader((32,), 64, STEPS))
+            return module.step_us
+
+        def contender():
+            with _traceml_server() if options is _traceml else contextlib.nullcontext():
+                return quietly(job)
+
+        return contender
+
+    contenders = {
+        "Lightning alone": dict,
+        "DPXStrategy and PhaseMonitor": lambda: {"strategy": DPXStrategy()},
+        "SimpleProfiler": lambda: {"profiler": "simple"},
+        "PyTorchProfiler": lambda: {"profiler": PyTorchProfiler()},
+        "TraceML": _traceml,
+    }
+    results = rounds({name: timed(options) for name, options in contenders.items()}, factor=2)
+    alone = results.pop("Lightning alone")
+    print(f"\nAdded to a step of {spread(alone)} µs, under Lightning {pl.__version__}")
+    for name, times in results.items():
+        print(f"  {name:<34}{spread([a - b for a, b in zip(times, alone)])} µs")
+
+
+CASES = [profilers]
