@@ -24,7 +24,7 @@ from lightning_dpx.timing.mail import Mail
 from lightning_dpx.timing.recorder import Recorder
 from lightning_dpx.timing.summary import WARMUP_STEPS, Summary, scalars
 from lightning_dpx.timing.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active
-from lightning_dpx.timing.trace import chrome_trace, typical_step
+from lightning_dpx.timing.trace import chrome_trace, settled, typical_step
 
 # Steps are read off the timelines this often, and passed on after this many or this long, whichever comes first.
 _READ_STEPS = 32
@@ -195,7 +195,8 @@ class _Run:
         if self._rank or self._recorder.summary.empty or (not final and (too_soon or not window)):
             return
         self._published_at = now
-        traced = {rank: letter.traced for rank, letter in self._recorder.latest.items()}
+        traced = {rank: letter.traced for rank, letter in sorted(self._recorder.latest.items())}
+        traced = settled(traced, threads=len(self._timelines) > 1)
         report = self._monitor.report = self._report(typical_step(traced), now)
         if not report["steps"]:
             window = scalars(report["phases_ms"], report["samples_per_s"] * report["step_ms"] / 1000)

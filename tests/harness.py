@@ -133,10 +133,10 @@ def run(job, mode, devices=2, cuda=False, **options):
     return in_processes(lambda: job(On(mode, devices, cuda)), processes, **options)
 
 
-def same_as_one_device(job, mode, devices=2, tolerance=1e-9, oracle=None, cuda=False):
-    (expected,) = run(oracle or job, "plain", devices, cuda)
+def same_as_one_device(job, mode, devices=2, tolerance=1e-9, oracle=None, **options):
+    (expected,) = run(oracle or job, "plain", devices, **options)
     assert expected is not None
-    for result in run(job, mode, devices, cuda):
+    for result in run(job, mode, devices, **options):
         torch.testing.assert_close(result, expected, rtol=0, atol=tolerance)
 
 

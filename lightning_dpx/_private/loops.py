@@ -17,9 +17,9 @@ from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_dpx._private.loaders import stop_workers
 from lightning_dpx._private.modules import tree_unflatten
 from lightning_dpx._private.results import Results
-from lightning_dpx.batching.loaders import ShardedLoader, cut_alike
 from lightning_dpx.patching import replaced
 
 
@@ -38,28 +38,30 @@ def _refuse_dataloader_iter(fetcher: Any) -> None:
 class _Loaders(CombinedLoader):
     """Iterates our stand-ins, and shows the user plain loaders."""
 
+    runner: Any
+
     @property
     def iterables(self) -> Any:
         return tree_unflatten([getattr(loader, "view", loader) for loader in self._flattened], self._spec)
 
     def __iter__(self) -> Any:
         if self._mode != "sequential":
-            cut_alike(self._flattened, cycling=self._mode == "max_size_cycle")
+            self.runner.cut_alike(self._flattened, cycling=self._mode == "max_size_cycle")
         return super().__iter__()
 
     def reset(self) -> None:
         super().reset()
         for loader in self._flattened:
-            if isinstance(loader, ShardedLoader):
-                loader.close()
+            stop_workers(getattr(loader, "iterated", None))
 
 
-def _request(source: Any, default: str) -> CombinedLoader:
+def _request(source: Any, runner: Any, default: str) -> CombinedLoader:
     """Lightning writes its stand-ins into a `CombinedLoader`, so it gets a copy."""
     loaders = type(source).dataloader(source)
     combined: Any = copy.copy(loaders) if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, default)  # type: ignore[arg-type]
     base = type(combined)
     combined.__class__ = _Loaders if base is CombinedLoader else type(base.__name__, (_Loaders, base), {})
+    combined.runner = runner
     return combined
 
 
@@ -269,7 +271,7 @@ def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
     fit, epoch, connector = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer._logger_connector
     evaluations = (epoch.val_loop, trainer.validate_loop, trainer.test_loop)
     for loop in (fit, *evaluations, trainer.predict_loop):
-        request = partial(_request, loop._data_source, "max_size_cycle" if loop is fit else "sequential")
+        request = partial(_request, loop._data_source, mode, "max_size_cycle" if loop is fit else "sequential")
         stack.enter_context(replaced(loop._data_source, "dataloader", request))
     stock_prepare = trainer._data_connector._prepare_dataloader
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lightning_dpx._private.loaders import altered, stop_workers
+from lightning_dpx._private.loaders import altered
 from lightning_dpx.batching.indexed import IndexedSource
 from lightning_dpx.batching.randomness import RankSeeder
 from lightning_dpx.batching.seat import Seat
@@ -35,6 +35,8 @@ class ShardedLoader:
         self.original, self.source, self.global_batch = original, source, global_batch
         #: What the user sees as `trainer.train_dataloader`: plain batches, as many as there are steps.
         self.view = source.view
+        #: The copy of the user's loader that does the fetching, and owns the workers.
+        self.iterated = source.loader
         # Lightning looks for these on a loader: to call `set_epoch`, to size the data, and to save its position.
         for name in ("sampler", "batch_sampler", "dataset"):
             setattr(self, name, getattr(original, name, None))
@@ -51,9 +53,6 @@ class ShardedLoader:
     def _counted(self, shards: Iterator[Shards]) -> Iterator[Shards]:
         yield from shards
         self.source.first_step += len(self.source)
-
-    def close(self) -> None:
-        stop_workers(self.source.loader)
 
 
 def shard(loader: Any, seat: Seat, rules: Rules) -> ShardedLoader:

@@ -138,6 +138,9 @@ class Mode:
     def prepare(self, loader: Any, stage: RunningStage) -> Any:
         raise NotImplementedError
 
+    def cut_alike(self, loaders: list[Any], cycling: bool) -> None:
+        """Before an epoch in which several loaders are read side by side."""
+
     def _announce(self, stage: RunningStage, global_batch: int | None) -> None:
         if self.fitting and stage != RunningStage.TRAINING:
             return

@@ -272,6 +272,7 @@ class DP(Replicated):
 
     def end_closure(self, loss: Any) -> Any:
         if self.passes.automatic and not self.passes.loop_pass_made:
+            self._losses = []  # a callback may have turned the backward pass off
             self._backward_everywhere(None, None, (), {})
         return loss
 

@@ -7,14 +7,15 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.profilers import Profiler
 from torch import Tensor
 
 from lightning_dpx._private.autograd import copy_all
 from lightning_dpx._private.metrics import METRICS, Interceptor, step_value
 from lightning_dpx.gradients.passes import Passes
-from lightning_dpx.modes.mirror import Mirror
+from lightning_dpx.mirror import Mirror
 
-_NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger)
+_NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger, Profiler)
 
 
 class Follower:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.loaders import altered
-from lightning_dpx.batching.loaders import Rules, shard
+from lightning_dpx.batching.loaders import Rules, cut_alike, shard
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import combine
 from lightning_dpx.gradients.batchnorm import synchronized
@@ -51,6 +51,9 @@ class Replicated(Mode):
         sharded = shard(loader, self.seat, rules)
         self._announce(stage, sharded.global_batch)
         return sharded
+
+    def cut_alike(self, loaders: list[Any], cycling: bool) -> None:
+        cut_alike(loaders, cycling)
 
     def begin_batch(self, tree: Any) -> list[Any]:
         """Take what the loaders have yielded, and return this process's shards."""

@@ -8,8 +8,6 @@ from typing import Any
 from lightning_dpx.report.phases import KIND_OF_PHASE, PHASES
 
 COMPUTE = ("forward", "backward", "hvp")
-#: Phases that exist only because there are several devices.
-PARALLEL = ("scatter", "replicate", "gather", "communication", "wait")
 
 
 class Costs:
@@ -70,15 +68,19 @@ class Costs:
 
     @property
     def scalable(self) -> float:
-        """One device's time for one shard that grows with the shard."""
-        loading = self.phases["data"] / (self.devices if self.in_threads else 1)
-        return loading + self.phases["transfer"] + self.compute - self.contention
+        """One device's time for one shard that grows with the shard. That device would do what rank 0 does."""
+        first = self.report["ranks"][0]["phases_ms"]
+        loading = first["data"] / (self.devices if self.in_threads else 1)
+        compute = sum(first[name] for name in COMPUTE)
+        return (
+            loading + first["transfer"] + min(compute, self.compute - self.contention if self.in_threads else compute)
+        )
 
     @property
     def fixed(self) -> float:
         """One device's time for a step that does not depend on the batch."""
-        other = self.phases["other"] - self.report.get("handover_ms", 0)
-        return self.phases["optimizer"] + self.phases["hooks"] + max(0.0, other)
+        first = self.report["ranks"][0]["phases_ms"]
+        return first["optimizer"] + first["hooks"] + max(0.0, first["other"] - self.report.get("handover_ms", 0))
 
     @property
     def speedup(self) -> float | None:

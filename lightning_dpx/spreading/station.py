@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import version
-from lightning_dpx.modes.mirror import Mirror
+from lightning_dpx.mirror import Mirror
 
 
 def on(device: torch.device, value: Any) -> Any:

@@ -12,7 +12,7 @@ from lightning_dpx.timing.process import peak_host_memory_bytes
 from lightning_dpx.timing.rows import WIDTH, to_rows
 from lightning_dpx.timing.summary import Summary
 from lightning_dpx.timing.timeline import Timeline, Timing
-from lightning_dpx.timing.trace import TRACED_STEPS, Traced
+from lightning_dpx.timing.trace import TRACED_STEPS, Traced, shifted
 
 # A rank that is this many steps behind with its letters is left out from then on.
 _MOST_BACKLOG = 20_000
@@ -43,14 +43,8 @@ class _Source:
     def letter(self, last: bool, shift: float) -> Letter:
         self.read()
         rows, self._rows = np.concatenate(self._rows), []
-        traced = [
-            Traced(
-                number,
-                [(p, a + shift, b + shift) for p, a, b in t.spans],
-                [(a + shift, b + shift) for a, b in t.hidden],
-            )
-            for number, t in enumerate(self._recent, self._steps - len(self._recent))
-        ]
+        numbered = enumerate(self._recent, self._steps - len(self._recent))
+        traced = shifted([Traced(number, timing.spans, timing.hidden) for number, timing in numbered], -shift)
         clock = self.timeline.clock
         return Letter(rows, traced, clock.peak_memory_bytes() if clock else peak_host_memory_bytes(), last)
 

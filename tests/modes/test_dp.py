@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_dpx.gradients.flat import moved
-from lightning_dpx.modes.mirror import Mirror
+from lightning_dpx.mirror import Mirror
 
 
 def test_replicas_persist_and_run_side_by_side():

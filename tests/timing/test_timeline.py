@@ -12,6 +12,7 @@ from lightning_dpx.timing import rows as r
 from lightning_dpx.timing import timeline as t
 from lightning_dpx.timing.clocks import DeviceClock
 from lightning_dpx.timing.summary import WARMUP_STEPS, Summary
+from lightning_dpx.timing.trace import Traced, settled, typical_step
 
 
 class Time:
@@ -124,3 +125,11 @@ def test_a_million_steps_take_bounded_room_and_keep_their_percentiles():
     assert figures["history"]["phases_ms"]["forward"] == pytest.approx([50] * len(figures["history"]["steps"]), abs=4)
     assert len(json.dumps(figures)) < 6000
     assert sum(value.nbytes for value in vars(summary).values() if isinstance(value, np.ndarray)) < 300_000
+
+
+def test_a_trace_lines_up_skewed_clocks_and_shows_who_waited():
+    fast = [Traced(0, [(t.FORWARD, 0, 1), (t.COMMUNICATION, 1, 6)], [])]
+    slow = [Traced(0, [(t.FORWARD, 100, 105), (t.COMMUNICATION, 105, 106)], [])]
+    ranks = typical_step(settled({0: fast, 1: slow}, threads=False))["ranks"]
+    assert ranks[0]["spans"] == [["forward", 0, 1000], ["wait", 1000, 5000], ["communication", 5000, 6000]]
+    assert ranks[1]["spans"] == [["forward", 0, 5000], ["communication", 5000, 6000]]

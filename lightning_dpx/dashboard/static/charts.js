@@ -97,10 +97,10 @@ export function timelineChart(ranks, slow, width) {
     const strip = hides ? Math.max(2, height / 4) : 0;
     const piece = (name, title, start, end, top, size) => {
       const tip = `rank ${rank.rank}, ${title}: ${number(end - start)} ms, from ${number(start)} ms`;
-      return block(name, x(start), top, x(end) - x(start), size, tip, [title], end - start);
+      return block(name, x(start), top, x(end) - x(start), size, tip, [title, name], end - start);
     };
     return [
-      rank.spans.map(([name, start, end]) => piece(name, name === "communication" ? "blocked in communication" : name, start, end, y, height - strip)),
+      rank.spans.map(([name, start, end]) => piece(name, name === "communication" ? "exposed communication" : name, start, end, y, height - strip)),
       rank.hidden.map(([start, end]) => piece("communication", "hidden communication", start, end, y + height - strip, strip)),
     ];
   });

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from operator import is_
@@ -75,7 +76,7 @@ class _Dict(_Link):
 
     def changed(self) -> bool:
         return not (
-            _alike(list(self.source.values()), list(self.seen.values()))
+            _alike([*self.source, *self.source.values()], [*self.seen, *self.seen.values()])
             and _alike(list(self.twin.values()), list(self.given.values()))
         )
 
@@ -191,6 +192,11 @@ class Mirror:
             return value
         if kind is torch.device:
             return self.device if value == self._home else value
+        if kind in weakref.ProxyTypes:
+            with suppress(ReferenceError):
+                if isinstance(value, nn.Module):
+                    return weakref.proxy(self.twin(value.train.__self__, children))  # type: ignore[attr-defined]
+            return value
         if (link := self._links.get(id(value))) is None:
             if isinstance(value, tuple):
                 items = [self.twin(item, children) for item in value] if len(value) <= _MOST_ITEMS else value
@@ -286,7 +292,7 @@ class Mirror:
 
     def _freeze(self) -> None:
         self._sources, self._twins = [link.source for link in self._cold], [link.twin for link in self._cold]
-        self._seen = _values(link.seen for link in self._cold)
+        self._seen = _items([link.seen for link in self._cold])
         self._given = _values(link.given for link in self._cold)
 
     def _thaw(self) -> None:
@@ -297,7 +303,7 @@ class Mirror:
 
     def refresh_state(self) -> None:
         """Bring over whatever has changed in the primary's attributes, and undo the follower's own changes."""
-        if not _alike(_values(self._sources), self._seen):
+        if not _alike(_items(self._sources), self._seen):
             self._thaw()
         with torch.inference_mode(False), torch.no_grad():
             for link in [link for link in self._hot if link.changed()]:
@@ -366,6 +372,12 @@ class Mirror:
 
 def _values(dicts: Iterable[dict[Any, Any]]) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, filter(None, dicts))))
+
+
+def _items(dicts: list[dict[Any, Any]]) -> list[Any]:
+    """Keys too, since pruning renames a parameter and keeps the tensor."""
+    filled = list(filter(None, dicts))
+    return [*chain.from_iterable(map(dict.keys, filled)), *_values(filled)]
 
 
 def _holds_state(value: Any, shared: tuple[type, ...], depth: int = 4) -> bool:
