@@ -177,7 +177,8 @@ class Passes:
         if self.group.size == 1 and claim.items is None and self._window is None:
             return call.run() if call.outputs else None
         self._computing = innermost()
-        with self._own_thread(), phase[self.bookkeeping] if self.group.size > 1 else self._computing:
+        apart = self.group.size > 1 and self._computing is not phase["hvp"]
+        with self._own_thread(), phase[self.bookkeeping] if apart else self._computing:
             if not call.accumulate_grad:
                 return self._grad(call, claim, reduce, check)
             return self._backward(call, claim, loop, seen)

@@ -59,6 +59,7 @@ class Costs:
         move(costs["communication"] * share, "communication", "curvature")
         move(self.jitter * share, "straggler", "curvature")
         if self.in_threads:
+            move(self.report.get("handover_ms", 0) * share, "overhead", "curvature")
             move(self.jitter * (1 - share), "straggler", "overhead")
             move(
                 self.contention * (1 - self.phases["hvp"] / self.compute) if self.compute else 0, "compute", "overhead"

@@ -43,7 +43,7 @@ def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
 def _cause(costs: Costs, by_kind: dict[str, float]) -> str:
     scores = {kind: cost * (2 if kind in _PARALLEL_KINDS else 1) for kind, cost in by_kind.items() if kind != "compute"}
     if costs.in_threads:
-        scores["overhead"] += costs.contention
+        scores["overhead"] += costs.contention / (1 + costs.products)
     worst = max(scores, key=scores.__getitem__)
     no_faster = costs.speedup is not None and costs.speedup < _NO_FASTER
     notable = by_kind[worst] > by_kind["compute"] or by_kind[worst] > _NOTABLE * costs.step

@@ -3,7 +3,6 @@
 import itertools
 import random
 import resource
-from collections import deque
 from dataclasses import dataclass
 
 import pytest
@@ -199,7 +198,14 @@ def test_a_stream_is_dealt_out(mode, options):
 
 @both_modes
 def test_an_iterable_of_batches_is_dealt_out(mode):
-    same_as_one_device(lambda on: on.fit(Net(), deque(on.loader(samples())), dpx={"split_iterable": True}), mode, 3)
+    def job(on):
+        class Batches:
+            def __iter__(self):
+                return iter(list(on.loader(samples())))
+
+        return on.fit(Net(), Batches(), dpx={"split_iterable": True})
+
+    same_as_one_device(job, mode, 3)
 
 
 @pytest.mark.parametrize("lengths", [(12, 19), (19, 12), (0, 7)])
