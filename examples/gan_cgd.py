@@ -46,7 +46,7 @@ class DCGAN(pl.LightningModule):
     def on_train_epoch_end(self):
         samples = self.generator.eval()(self.fixed_noise)
         self.generator.train()
-        grid = samples.view(8, 8, 8, 8).transpose(1, 2).reshape(1, 64, 64)
+        grid = F.pad(samples, [1] * 4).view(8, 8, 10, 10).transpose(1, 2).reshape(1, 80, 80)
         self.logger.experiment.add_image("samples", grid, self.global_step)
 
     def configure_optimizers(self):

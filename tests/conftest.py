@@ -15,3 +15,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    """tox runs the `alone` tests apart, and a selection such as `-k` may leave one of the two runs with nothing."""
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and "alone" in session.config.option.markexpr:
+        session.exitstatus = pytest.ExitCode.OK

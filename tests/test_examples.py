@@ -22,6 +22,7 @@ def test_the_classifiers_learn(arguments, least):
     assert str(report) in output and report.devices == 2
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("name", "kind"), [("slow_loader", "input"), ("toy", "overhead"), ("cluster", "communication")]
 )
@@ -35,7 +36,7 @@ def test_a_story_shows_its_verdict_and_then_the_remedy(name, kind):
 def test_the_gan_takes_fewer_products_and_logs_images():
     _, (before, after) = example("gan_cgd", "--epochs=1")
     assert before.verdict.kind == "curvature" and after.products_per_step < before.products_per_step
-    assert EventAccumulator("lightning_logs/version_1").Reload().Images("samples")[0].width == 64
+    assert EventAccumulator("lightning_logs/version_1").Reload().Images("samples")[0].width == 80
 
 
 def test_the_lookup_agrees_three_ways():

@@ -23,6 +23,7 @@ from lightning_dpx.report.phases import PHASES
 from lightning_dpx.timing import clocks
 
 DELAY = 0.03
+pytestmark = pytest.mark.alone
 
 
 class Slow(Net):

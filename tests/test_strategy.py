@@ -186,3 +186,17 @@ def test_the_fork_start_method():
 def test_the_package_and_its_command_load_no_torch():
     code = "import sys, lightning_dpx.cli, lightning_dpx.dashboard.plugin; print('torch' in sys.modules)"
     assert python("-c", code).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"])
+@pytest.mark.parametrize("ranks", [{0, 1}, {1}])
+def test_should_stop_on_all_ranks_stops_at_once_and_on_one_within_a_step(hook, ranks):
+    def stop(trainer, *args):
+        trainer.should_stop |= trainer.global_step == 4 and trainer.global_rank in ranks
+
+    def job(on):
+        trainer = on.trainer({"profile": True}, max_epochs=5, callbacks=[pl.callbacks.LambdaCallback(**{hook: stop})])
+        trainer.fit(Validated(), on.loader(samples(45 if "batch" in hook else 29)), on.loader(samples(5)))
+        return trainer.global_step
+
+    assert run(job, "ddp") == [5 if len(ranks) == 1 and hook != "on_validation_end" else 4] * 2

@@ -113,6 +113,12 @@ class ShardedEpochLoop(EpochLoop):
             super().advance(_Unwrapping(data_fetcher, mode))  # type: ignore[arg-type]
         finally:
             mode.end_batch()
+        mode.settle_stopping()
+
+    @property
+    def done(self) -> bool:
+        _mode(self).settle_stopping()
+        return super().done
 
 
 class _Automatic(_AutomaticOptimization):
@@ -124,6 +130,10 @@ class _Automatic(_AutomaticOptimization):
 
 
 class _Fit(_FitLoop):
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _mode(self).settle_stopping()
+
     def on_advance_end(self) -> None:
         mode, module, results = _mode(self), self.trainer.lightning_module, self.epoch_loop._results
         mode.end_epoch()
@@ -136,6 +146,7 @@ class _Fit(_FitLoop):
 
         with replaced(module, "on_train_epoch_end", then_settle):
             super().on_advance_end()
+        mode.settle_stopping()
 
 
 def _transferred(loop: Any, tree: Any, dataloader_idx: int) -> list[Any]:

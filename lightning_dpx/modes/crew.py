@@ -15,7 +15,7 @@ from lightning_dpx.gradients.group import Alone
 from lightning_dpx.gradients.joints import Reach
 from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.gradients.reducer import Reducer
-from lightning_dpx.gradients.replica import Replica, current
+from lightning_dpx.gradients.replica import Claim, Replica, current, weights_of
 from lightning_dpx.gradients.team import Team, sharing_cores
 from lightning_dpx.gradients.threads import ThreadGroup
 from lightning_dpx.modes.follower import Follower
@@ -121,6 +121,19 @@ class Crew:
         for metric, seen, weights in values.values():
             if len({value.shape for value in seen}) == 1:
                 set_step_value(metric, combine("mean", seen, weights))
+
+    def global_loss(self, losses: Sequence[Any], counts: Sequence[int]) -> Any:
+        """The value of the global batch's loss, from each replica's own or None."""
+        primary = self.passes[0]
+        claims = [
+            Claim(0 if loss is None else samples, passes.replica.items)
+            for passes, samples, loss in zip(self.passes, counts, losses)
+        ]
+        weights = [weight for weight, loss in zip(weights_of(claims, primary.summed), losses) if loss is not None]
+        values = [
+            x.detach().to(primary.replica.device) if isinstance(x, Tensor) else x for x in losses if x is not None
+        ]
+        return combine("sum" if primary.summed else "mean", values, weights) if values else None
 
     def watch_for_strays(self, watch: bool) -> None:
         for passes in self.passes[1:]:

@@ -29,6 +29,7 @@ from lightning_dpx.modes.filler import leaving_no_trace
 from lightning_dpx.modes.journal import ProcessJournal
 from lightning_dpx.modes.predictions import collect
 from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
+from lightning_dpx.modes.stopping import Stopping
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class DDP(Replicated):
         self.journal = ProcessJournal(self.world, self.module, self.device)
         self._compressor = self.options.compression and COMPRESSORS[self.options.compression](self.world)
         self._buffers: Buffers | None = None
+        self._stopping = Stopping(self.trainer, rank, self.world.size)
         self._batch = ExitStack()
         self._take_back: Callable[[], None] | None = None
         self._sigterm = False
@@ -122,11 +124,12 @@ class DDP(Replicated):
     def pack(self) -> Any:
         assert self._buffers is not None
         changed = self._buffers.changed() if self.trainer.training else []
-        return self.journal.pack(), changed, self.streams.shared_checksum(), self._sigterm, self._logs_late
+        flags = self._sigterm, self._stopping.wanted, self._logs_late
+        return self.journal.pack(), changed, self.streams.shared_checksum(), *flags
 
     def unpack(self, parcels: list[Any], weights: list[float]) -> None:
         assert self._buffers is not None
-        logs, changed, checksums, sigterms, late = zip(*parcels)
+        logs, changed, checksums, sigterms, stops, late = zip(*parcels)
         self._had_logs = self.journal.unpack(
             loops.active_results(self.trainer), list(logs), weights, self.passes.summed
         )
@@ -134,6 +137,8 @@ class DDP(Replicated):
         self._anyone_logs_late |= any(late)
         if len(set(checksums)) > 1:
             self.streams.realign(lambda states: self.world.copy_from(0, states))
+        if any(stops):
+            self._stopping.agree()
         if any(sigterms):
             inside.agree_on_sigterm(self.trainer)
 
@@ -240,6 +245,9 @@ class DDP(Replicated):
     def _check_weights(self) -> None:
         if not inside.averages_models(self.strategy):
             drift.check(self.world, self.passes.parameters, "weights")
+
+    def settle_stopping(self) -> None:
+        self._stopping.settle()
 
     def end_epoch(self) -> None:
         self._confer("the end of an epoch's training")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,15 +15,14 @@ from lightning_dpx.batching.randomness import derived_seed, generator_of
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients import drift
-from lightning_dpx.gradients.group import Alone
-from lightning_dpx.gradients.joints import reach
-from lightning_dpx.gradients.replica import Claim, current, weights_of
+from lightning_dpx.gradients.replica import current
 from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes.base import Closure, Official
 from lightning_dpx.modes.crew import Crew
-from lightning_dpx.modes.follower import OptimizerView, SchedulerView
-from lightning_dpx.modes.journal import ThreadJournal, combine
+from lightning_dpx.modes.follower import SchedulerView
+from lightning_dpx.modes.journal import ThreadJournal
 from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
+from lightning_dpx.modes.updates import Updates
 from lightning_dpx.timing.timeline import Timeline, phase
 
 T = TypeVar("T")
@@ -44,11 +42,6 @@ class DP(Replicated):
         self._batch_before_hooks: Any = None
         self._losses: list[Tensor | None] = []
         self._returned_loss: Tensor | None = None
-        self._views: dict[tuple[int, int], Any] = {}
-        self._update_result: Any = None
-        #: Under manual optimization: what each replica's closure has returned, and what the optimizer got for it.
-        self._closure_losses: list[Any] = []
-        self._closure_loss: Any = None
         super().open()
         self.replica.hooks_run_everywhere = False
 
@@ -59,6 +52,7 @@ class DP(Replicated):
             self._crew = Crew(self.module, self.passes, self.devices, self.cleanup)
             # Threads that draw from one generator repeat their draws only if they always run in the same order.
             self._crew.team.take_turns = torch.are_deterministic_algorithms_enabled()
+            self._updates = Updates(self._crew, lambda: self.strategy.all_optimizers)
             self._seed_devices()
             if scaler := getattr(self.strategy.precision_plugin, "scaler", None):
                 scaler.scale(torch.zeros((), device=self.device))  # it sets itself up on first use, with no lock
@@ -166,6 +160,7 @@ class DP(Replicated):
         manual = training and not self.passes.automatic
         checks = training and drift.is_due(self._training_batches)
         crew.watch_for_strays(checks)
+        self._updates.checks_gradients = checks
         if manual:
             for rank, follower in enumerate(crew.followers, 1):
                 if rank < len(self.batches):
@@ -201,17 +196,6 @@ class DP(Replicated):
         with phase["gather"]:
             return self._merged(outputs, keep_graph=not manual)
 
-    def _global_loss(self, losses: list[Any]) -> Any:
-        claims = [
-            Claim(0 if loss is None else samples, passes.replica.items)
-            for passes, samples, loss in zip(self.crew.passes, self.counts, losses)
-        ]
-        weights = [weight for weight, loss in zip(weights_of(claims, self.passes.summed), losses) if loss is not None]
-        values = [
-            loss.detach().to(self.device) if isinstance(loss, Tensor) else loss for loss in losses if loss is not None
-        ]
-        return combine("sum" if self.passes.summed else "mean", values, weights) if values else None
-
     def _merged(self, outputs: list[Any], keep_graph: bool) -> Any:
         """The first replica's output, with the global loss in place of its own."""
         losses = [loss_of(output) for output in outputs]
@@ -219,7 +203,7 @@ class DP(Replicated):
         output = outputs[first] if not first else self.brought_home(outputs[first])
         if losses[first] is None:
             return output
-        loss = self._global_loss(losses).clone()
+        loss = self.crew.global_loss(losses, self.counts).clone()
         if keep_graph:
             loss = with_value(losses[0], loss).requires_grad_()
             self._losses, self._returned_loss = losses, loss
@@ -276,86 +260,11 @@ class DP(Replicated):
             self._backward_everywhere(None, None, (), {})
         return loss
 
-    # The optimizer
-
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
         if self.module.automatic_optimization:
-            with self._driving(self.counts):
+            with self._updates.driving(self.counts):
                 return super()._update(optimizer, step, closure)
-        if not self.replica.has_peers:
-            return step(closure)
-        crew, counts = self.crew, self._active
-        closures = self._meet_at_step(optimizer, closure)
-        own = {p for group in optimizer.param_groups for p in group["params"]}
-
-        def refresh() -> None:
-            with phase["replicate"]:
-                for follower in crew.followers[: len(counts) - 1]:
-                    follower.mirror.refresh_weights(own)
-
-        def everywhere() -> Any:
-            refresh()
-            self._closure_losses = crew.run(lambda rank: closures[rank](), counts)
-            self._closure_loss = with_value(self._closure_losses[0], self._global_loss(self._closure_losses))
-            return self._closure_loss
-
-        with self._driving(counts):
-            self._update_result = step(closure and everywhere)
-        self._closure_losses, self._closure_loss = [], None
-        refresh()
-        crew.team.dismiss(len(counts))
-        return self._update_result
-
-    def _meet_at_step(self, optimizer: Any, closure: Closure | None) -> list[Any]:
-        replica = current.replica
-        assert replica is not None and replica.passes is not None
-        raw = getattr(optimizer, "optimizer", optimizer) if optimizer not in self.strategy.all_optimizers else optimizer
-        doing = f"the step of optimizer {self.strategy.all_optimizers.index(raw)}{' with a closure' * bool(closure)}"
-        closures, local = zip(*replica.group.meet(doing, (closure, replica.passes.went_local)))
-        if any(local) and drift.is_due(self._training_batches):
-            positions = [self.passes.position(p) for group in raw.param_groups for p in group["params"]]
-            drift.check(
-                replica.group, [replica.passes.parameters[i].grad for i in positions if i is not None], "gradients"
-            )
-        return list(closures)
-
-    def _follow_step(self, rank: int, optimizer: Any, closure: Closure | None) -> Any:
-        self._meet_at_step(optimizer, closure)
-        self.crew.team.serve(rank)
-        return self._update_result
-
-    def _driving(self, counts: tuple[int, ...]) -> Any:
-        """The context in which the optimizer runs alone, and the followers join any derivative that it takes."""
-        return _Driving(self.passes, partial(self._drive, counts))
-
-    def _drive(self, counts: tuple[int, ...], call: EngineCall) -> Any:
-        crew, positions = self.crew, [self.passes.position(x) for x in call.inputs]
-        if len(call.outputs) == 1 and call.outputs[0] is self._closure_loss:
-            return crew.run(partial(self._differentiate_closure, call, positions), counts)[0]
-        if not reach(call.outputs, through_joints=False).joints:
-            raise RuntimeError(
-                "The optimizer took a derivative of the first replica's own loss, which in DP covers one shard. Take it"
-                ' in `training_step` or in the closure, or use `DPXStrategy(mode="ddp")`.'
-            )
-
-        def work(rank: int) -> Any:
-            passes = crew.passes[rank]
-            if not rank:
-                return passes.run(call, claim=Claim(1))
-            inputs = [_NOTHING if i is None else passes.parameters[i] for i in positions]
-            with phase["hvp"]:
-                passes.run(replace(call, outputs=(), seeds=(), inputs=inputs), claim=Claim(0))
-            if call.accumulate_grad and passes.automatic:
-                take_gradients(passes.parameters)
-            return None
-
-        return crew.run(work, counts)[0]
-
-    def _differentiate_closure(self, call: EngineCall, positions: list[int | None], rank: int) -> Any:
-        passes, loss = self.crew.passes[rank], self._closure_losses[rank]
-        inputs = [_NOTHING if i is None else passes.parameters[i] for i in positions] if rank else call.inputs
-        with phase["backward"]:
-            return passes.run(replace(call, outputs=[loss], seeds=[call.seeds[0].to(loss)], inputs=inputs))  # type: ignore[union-attr]
+        return self._updates.lead(optimizer, step, closure) if self.replica.has_peers else step(closure)
 
     # The strategy's view of other replicas
 
@@ -379,29 +288,7 @@ class DP(Replicated):
             return value
         if what == "schedulers":
             return [replace(config, scheduler=SchedulerView(config.scheduler)) for config in value]
-        views = []
-        for optimizer in self.strategy.all_optimizers:
-            if (key := (rank, id(optimizer))) not in self._views:
-                step = partial(self._follow_step, rank, optimizer)
-                self._views[key] = OptimizerView(optimizer, self.crew.followers[rank - 1].mirror, step)
-            views.append(self._views[key])
-        return views
-
-
-_NOTHING = torch.zeros((), requires_grad=True, device="cpu")
-
-
-class _Driving:
-    def __init__(self, passes: Any, driver: Callable[[EngineCall], Any]) -> None:
-        self._passes, self._driver = passes, driver
-
-    def __enter__(self) -> None:
-        passes, replica = self._passes, self._passes.replica
-        self._before = (replica.group, replica.counts, passes.driver)
-        replica.group, replica.counts, passes.driver = Alone(), (1,), self._driver
-
-    def __exit__(self, *exception: object) -> None:
-        self._passes.replica.group, self._passes.replica.counts, self._passes.driver = self._before
+        return self._updates.views(rank)
 
 
 def _imprint(batch: Any) -> tuple[list[Any], list[tuple[int, int]]]:

@@ -95,6 +95,9 @@ class Replicated(Mode):
     def settle_batch(self, results: Any) -> None:
         """After a batch's last hook, before its logged values are read."""
 
+    def settle_stopping(self) -> None:
+        """After hooks that may have set `trainer.should_stop`."""
+
     def end_epoch(self) -> None:
         """After a training epoch's last batch."""
 

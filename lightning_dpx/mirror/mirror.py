@@ -22,138 +22,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_dpx._private.autograd import copy_all, gradient_hooks, version
 from lightning_dpx._private.metrics import METRICS, clone
-from lightning_dpx._private.modules import BUFFERS, HOOKS, NOT_COPIED, OWN_ATTRIBUTES
+from lightning_dpx._private.modules import BUFFERS, HOOKS
 from lightning_dpx.gradients.flat import moved
+from lightning_dpx.mirror.links import MOST_ITEMS, DictLink, Link, ListLink, ValueLink, WeightLink, WholeLink, alike
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, set, type, torch.dtype, torch.Size})
 _DICTS = (dict, OrderedDict, defaultdict)
-# Past this many items, a list's further items and a dict as a whole are shared, so that a step's cost stays bounded.
-_MOST_ITEMS = 256
 # A larger tensor that is not on the module's device is data, and is shared.
 _MOST_STRAY_BYTES = 1 << 20
-
-
-def _alike(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
-
-
-class _Link:
-    """Ties one of the primary's objects to its twin. A link lives as long as the links of its containers do."""
-
-    def __init__(self, source: Any, twin: Any) -> None:
-        self.source, self.twin = source, twin
-        self.children: list[_Link] = []
-
-
-class _Weight(_Link):
-    """A parameter or buffer. It is copied before every step, since an edit through `.data` leaves no sign."""
-
-    hooks = 0
-
-
-class _Value(_Link):
-    """Any other tensor."""
-
-    versions = (0, 0)
-
-    def changed(self) -> bool:
-        return self.versions != (version(self.source), version(self.twin))
-
-    def sync(self, mirror: "Mirror") -> None:
-        self.twin.data = self.source.detach().to(self.twin.device, copy=True)
-        self.versions = (version(self.source), version(self.twin))
-
-
-class _Dict(_Link):
-    #: "attributes" for an object's `__dict__`, the name of one of `nn.Module`'s own dicts, or "" for the user's.
-    role = ""
-
-    def __init__(self, source: Any, twin: Any) -> None:
-        super().__init__(source, twin)
-        self.seen: dict[Any, Any] = {}
-        self.given: dict[Any, Any] = {}
-        self._own: dict[Any, Any] = {}
-
-    def changed(self) -> bool:
-        return not (
-            _alike([*self.source, *self.source.values()], [*self.seen, *self.seen.values()])
-            and _alike(list(self.twin.values()), list(self.given.values()))
-        )
-
-    def sync(self, mirror: "Mirror") -> None:
-        children: list[_Link] = []
-        fresh = {}
-        for key, value in self.source.items():
-            if self.role == "attributes" and key in NOT_COPIED:
-                fresh[key] = self.twin.get(key)
-            elif key in self._own and self._own[key] is value and key in self.twin:
-                fresh[key] = self.twin[key]
-            else:
-                role = key if self.role == "attributes" and key in OWN_ATTRIBUTES else ""
-                fresh[mirror.twin(key, children)] = mirror.twin(value, children, role, within=self.role)
-        self.twin.clear()
-        self.twin.update(fresh)
-        self.children, self.seen, self.given = children, dict(self.source), fresh
-
-    def collect(self, mirror: "Mirror") -> None:
-        if self.role not in ("", "attributes"):
-            return
-        self._own = {key: value for key, value in self._own.items() if self.source.get(key) is value}
-        for key, value in self.twin.items():
-            if isinstance(key, Tensor) or (key in self.given and self.given[key] is value):
-                continue
-            theirs = self.source.get(key)
-            if key not in self.given and type(value) is list and type(theirs) is list:
-                theirs.extend(mirror.brought_home(value))
-            elif key not in self.given and key not in self.source and (not self.role or type(value) is list):
-                self.source[key] = mirror.brought_home(value)
-            elif isinstance(value, Tensor | tuple) and theirs is not self.seen.get(key):
-                self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
-
-
-class _List(_Link):
-    def __init__(self, source: Any, twin: Any) -> None:
-        super().__init__(source, twin)
-        self._length = 0
-        self._seen: list[Any] = []
-        self._given: list[Any] = []
-
-    @staticmethod
-    def _ends(items: list[Any]) -> list[Any]:
-        return items[:_MOST_ITEMS] + items[-1:]
-
-    def changed(self) -> bool:
-        if not len(self.source) == len(self.twin) == self._length:
-            return True
-        return not (_alike(self._ends(self.source), self._seen) and _alike(self._ends(self.twin), self._given))
-
-    def sync(self, mirror: "Mirror") -> None:
-        source, twin, length = self.source, self.twin, self._length
-        if 0 < length <= min(len(source), len(twin)) and source[length - 1] is self._seen[-1]:
-            twin[length:] = source[length:]
-        else:
-            twin[:] = source
-        head = len(source) if source and isinstance(source[0], nn.Module | nn.Parameter) else _MOST_ITEMS
-        children: list[_Link] = []
-        twin[:head] = [mirror.twin(item, children) for item in source[:head]]
-        self.children, self._length = children, len(source)
-        self._seen, self._given = self._ends(source), self._ends(twin)
-
-    def collect(self, mirror: "Mirror") -> None:
-        if len(self.twin) > self._length:
-            self.source.extend(mirror.brought_home(self.twin[self._length :]))
-            del self.twin[self._length :]
-
-
-class _Whole(_Link):
-    """A metric or a scripted module, whose insides are its own business."""
-
-    def changed(self) -> bool:
-        return self.source.training != self.twin.training
-
-    def sync(self, mirror: "Mirror") -> None:
-        for source, twin in zip(self.source.modules(), self.twin.modules()):
-            twin.training = source.training
 
 
 class Mirror:
@@ -161,18 +37,18 @@ class Mirror:
         """Objects of the `shared` types are never copied."""
         self._home, self.device = home, device
         self._shared = (Dataset, DataLoader, types.ModuleType, types.FunctionType, type, *shared)
-        self._links: weakref.WeakValueDictionary[int, _Link] = weakref.WeakValueDictionary()
-        self._roots: list[_Link] = []
+        self._links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+        self._roots: list[Link] = []
         #: Dicts that have never changed are checked together, in one sweep. All else is checked link by link.
-        self._cold: list[_Dict] = []
+        self._cold: list[DictLink] = []
         self._hot: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._weights: list[_Weight] | None = None
+        self._weights: list[WeightLink] | None = None
         with torch.inference_mode(False), torch.no_grad():
             self.root = self.twin(root, self._roots)
             for part in self.root.modules() if isinstance(self.root, nn.Module) else ():
                 if isinstance(part, nn.RNNBase):
                     part.flatten_parameters()
-        self._cold = [link for link in self._hot if isinstance(link, _Dict)]
+        self._cold = [link for link in self._hot if isinstance(link, DictLink)]
         self._hot -= set(self._cold)
         self._freeze()
 
@@ -183,9 +59,9 @@ class Mirror:
             return self.twin(value, self._roots) if link is None else link.twin
 
     def wholes(self) -> list[tuple[nn.Module, nn.Module]]:
-        return [(link.source, link.twin) for link in self._hot if isinstance(link, _Whole)]
+        return [(link.source, link.twin) for link in self._hot if isinstance(link, WholeLink)]
 
-    def twin(self, value: Any, children: list[_Link], role: str = "", within: str = "") -> Any:
+    def twin(self, value: Any, children: list[Link], role: str = "", within: str = "") -> Any:
         """What stands for `value` in the copy. `children` gets the links that this depends on."""
         kind = type(value)
         if kind in _ATOMS:
@@ -199,7 +75,7 @@ class Mirror:
             return value
         if (link := self._links.get(id(value))) is None:
             if isinstance(value, tuple):
-                items = [self.twin(item, children) for item in value] if len(value) <= _MOST_ITEMS else value
+                items = [self.twin(item, children) for item in value] if len(value) <= MOST_ITEMS else value
                 if all(map(is_, items, value)):
                     return value
                 return kind(*items) if hasattr(kind, "_fields") else kind(items)
@@ -209,7 +85,7 @@ class Mirror:
         children.append(link)
         return link.twin
 
-    def _rebound(self, value: Any, children: list[_Link], is_hook: bool) -> Any:
+    def _rebound(self, value: Any, children: list[Link], is_hook: bool) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.twin(value.__self__, children))
         if isinstance(value, weakref.ref):
@@ -226,16 +102,16 @@ class Mirror:
             return hook
         return None
 
-    def _link(self, value: Any, role: str, within: str) -> _Link:
+    def _link(self, value: Any, role: str, within: str) -> Link:
         link: Any
         if isinstance(value, Tensor):
             return self._link_tensor(value, is_weight=isinstance(value, nn.Parameter) or within == BUFFERS)
         if isinstance(value, (*METRICS, torch.jit.ScriptModule)):
             return self._link_whole(value)
         if type(value) is list:
-            link = _List(value, [])
-        elif type(value) in _DICTS and (role or len(value) <= _MOST_ITEMS or _holds_state(value, self._shared)):
-            link = _Dict(value, copy.copy(value))
+            link = ListLink(value, [])
+        elif type(value) in _DICTS and (role or len(value) <= MOST_ITEMS or _holds_state(value, self._shared)):
+            link = DictLink(value, copy.copy(value))
             link.role = role
         elif isinstance(value, nn.Module) or (
             not isinstance(value, dict) and _holds_state(value, self._shared) and hasattr(value, "__dict__")
@@ -245,46 +121,46 @@ class Mirror:
                 if isinstance(value, nn.Module | torch.optim.Optimizer)
                 else copy.copy(value)
             )
-            owner = self._links[id(value)] = _Link(value, twin)
-            link = _Dict(vars(value), vars(twin))
+            owner = self._links[id(value)] = Link(value, twin)
+            link = DictLink(vars(value), vars(twin))
             link.role = "attributes"
             owner.children.append(link)
             self._hot.add(link)
             link.sync(self)
             return owner
         else:
-            link = self._links[id(value)] = _Link(value, value)
+            link = self._links[id(value)] = Link(value, value)
             return link
         self._links[id(value)] = link
         self._hot.add(link)
         link.sync(self)
         return link
 
-    def _link_tensor(self, value: Tensor, is_weight: bool) -> _Link:
-        link: _Link
+    def _link_tensor(self, value: Tensor, is_weight: bool) -> Link:
+        link: Link
         at_home = value.device == self._home
         if not is_weight and (value.layout != torch.strided or (not at_home and value.nbytes > _MOST_STRAY_BYTES)):
-            link = _Link(value, value.to(self.device) if at_home else value)
+            link = Link(value, value.to(self.device) if at_home else value)
         else:
             twin = value.detach().to(self.device if at_home else value.device, copy=True)
             if isinstance(value, nn.Parameter):
                 twin = nn.Parameter(twin, value.requires_grad)
                 vars(twin).update(vars(value))
             if is_weight or (value.is_leaf and value.requires_grad):
-                link, self._weights = _Weight(value, twin), None
+                link, self._weights = WeightLink(value, twin), None
             else:
-                link = _Value(value, twin)
+                link = ValueLink(value, twin)
                 link.versions = (version(value), version(twin))
                 self._hot.add(link)
         self._links[id(value)] = link
         return link
 
-    def _link_whole(self, value: nn.Module) -> _Link:
-        link = self._links[id(value)] = _Whole(value, clone(value).to(self.device))
+    def _link_whole(self, value: nn.Module) -> Link:
+        link = self._links[id(value)] = WholeLink(value, clone(value).to(self.device))
         pairs = zip(chain(value.parameters(), value.buffers()), chain(link.twin.parameters(), link.twin.buffers()))
-        link.children = [self._links.setdefault(id(source), _Weight(source, twin)) for source, twin in pairs]
+        link.children = [self._links.setdefault(id(source), WeightLink(source, twin)) for source, twin in pairs]
         link.children += [
-            self._links.setdefault(id(a), _Link(a, b)) for a, b in zip(value.modules(), link.twin.modules())
+            self._links.setdefault(id(a), Link(a, b)) for a, b in zip(value.modules(), link.twin.modules())
         ]
         self._hot.add(link)
         self._weights = None
@@ -303,18 +179,18 @@ class Mirror:
 
     def refresh_state(self) -> None:
         """Bring over whatever has changed in the primary's attributes, and undo the follower's own changes."""
-        if not _alike(_items(self._sources), self._seen):
+        if not alike(_items(self._sources), self._seen):
             self._thaw()
         with torch.inference_mode(False), torch.no_grad():
             for link in [link for link in self._hot if link.changed()]:
-                if isinstance(link, _Dict) and not link.role and len(link.source) > _MOST_ITEMS >= len(link.seen):
+                if isinstance(link, DictLink) and not link.role and len(link.source) > MOST_ITEMS >= len(link.seen):
                     self._relink(link)
                 else:
                     link.sync(self)
-                if isinstance(link, _Dict) and link.role == BUFFERS:
+                if isinstance(link, DictLink) and link.role == BUFFERS:
                     self._weights = None
 
-    def _relink(self, grown: _Dict) -> None:
+    def _relink(self, grown: DictLink) -> None:
         """A dict has outgrown copying, so whatever holds it looks at it afresh."""
         self._links.pop(id(grown.source), None)
         self._hot.discard(grown)
@@ -323,9 +199,9 @@ class Mirror:
                 link.sync(self)
         self._freeze()
 
-    def _weight_links(self) -> list[_Weight]:
+    def _weight_links(self) -> list[WeightLink]:
         if self._weights is None:
-            self._weights = [link for link in self._links.values() if isinstance(link, _Weight)]
+            self._weights = [link for link in self._links.values() if isinstance(link, WeightLink)]
         return self._weights
 
     def weight_versions(self) -> list[int]:
@@ -355,10 +231,10 @@ class Mirror:
 
     def collect(self) -> None:
         """Add to the primary's lists and dicts what the follower has added to its own."""
-        if not _alike(_values(self._twins), self._given):
+        if not alike(_values(self._twins), self._given):
             self._thaw()
         for link in list(self._hot):
-            if isinstance(link, _List) or (isinstance(link, _Dict) and link.changed()):
+            if isinstance(link, ListLink) or (isinstance(link, DictLink) and link.changed()):
                 link.collect(self)
 
     def brought_home(self, value: Any) -> Any:
@@ -386,7 +262,7 @@ def _holds_state(value: Any, shared: tuple[type, ...], depth: int = 4) -> bool:
         return True
     if not depth or isinstance(value, shared):
         return False
-    if isinstance(value, dict) and len(value) > _MOST_ITEMS:
+    if isinstance(value, dict) and len(value) > MOST_ITEMS:
         return any(isinstance(part, nn.Module | nn.Parameter) for part in next(iter(value.items())))
     if isinstance(value, dict):
         parts: Iterable[Any] = value.values()

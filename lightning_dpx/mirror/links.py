@@ -1,0 +1,138 @@
+"""The ties between the primary's objects and their twins, one kind for each kind of object."""
+
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from lightning_dpx._private.autograd import version
+from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES
+
+if TYPE_CHECKING:
+    from lightning_dpx.mirror.mirror import Mirror
+
+# Past this many items, a list's further items and a dict as a whole are shared, so that a step's cost stays bounded.
+MOST_ITEMS = 256
+
+
+def alike(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
+class Link:
+    """Ties one of the primary's objects to its twin. A link lives as long as the links of its containers do."""
+
+    def __init__(self, source: Any, twin: Any) -> None:
+        self.source, self.twin = source, twin
+        self.children: list[Link] = []
+
+
+class WeightLink(Link):
+    """A parameter or buffer. It is copied before every step, since an edit through `.data` leaves no sign."""
+
+    hooks = 0
+
+
+class ValueLink(Link):
+    """Any other tensor."""
+
+    versions = (0, 0)
+
+    def changed(self) -> bool:
+        return self.versions != (version(self.source), version(self.twin))
+
+    def sync(self, mirror: "Mirror") -> None:
+        self.twin.data = self.source.detach().to(self.twin.device, copy=True)
+        self.versions = (version(self.source), version(self.twin))
+
+
+class DictLink(Link):
+    #: "attributes" for an object's `__dict__`, the name of one of `nn.Module`'s own dicts, or "" for the user's.
+    role = ""
+
+    def __init__(self, source: Any, twin: Any) -> None:
+        super().__init__(source, twin)
+        self.seen: dict[Any, Any] = {}
+        self.given: dict[Any, Any] = {}
+        self._own: dict[Any, Any] = {}
+
+    def changed(self) -> bool:
+        return not (
+            alike([*self.source, *self.source.values()], [*self.seen, *self.seen.values()])
+            and alike(list(self.twin.values()), list(self.given.values()))
+        )
+
+    def sync(self, mirror: "Mirror") -> None:
+        children: list[Link] = []
+        fresh = {}
+        for key, value in self.source.items():
+            if self.role == "attributes" and key in NOT_COPIED:
+                fresh[key] = self.twin.get(key)
+            elif key in self._own and self._own[key] is value and key in self.twin:
+                fresh[key] = self.twin[key]
+            else:
+                role = key if self.role == "attributes" and key in OWN_ATTRIBUTES else ""
+                fresh[mirror.twin(key, children)] = mirror.twin(value, children, role, within=self.role)
+        self.twin.clear()
+        self.twin.update(fresh)
+        self.children, self.seen, self.given = children, dict(self.source), fresh
+
+    def collect(self, mirror: "Mirror") -> None:
+        if self.role not in ("", "attributes"):
+            return
+        self._own = {key: value for key, value in self._own.items() if self.source.get(key) is value}
+        for key, value in self.twin.items():
+            if isinstance(key, Tensor) or (key in self.given and self.given[key] is value):
+                continue
+            theirs = self.source.get(key)
+            if key not in self.given and type(value) is list and type(theirs) is list:
+                theirs.extend(mirror.brought_home(value))
+            elif key not in self.given and key not in self.source and (not self.role or type(value) is list):
+                self.source[key] = mirror.brought_home(value)
+            elif isinstance(value, Tensor | tuple) and theirs is not self.seen.get(key):
+                self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
+
+
+class ListLink(Link):
+    def __init__(self, source: Any, twin: Any) -> None:
+        super().__init__(source, twin)
+        self._length = 0
+        self._seen: list[Any] = []
+        self._given: list[Any] = []
+
+    @staticmethod
+    def _ends(items: list[Any]) -> list[Any]:
+        return items[:MOST_ITEMS] + items[-1:]
+
+    def changed(self) -> bool:
+        if not len(self.source) == len(self.twin) == self._length:
+            return True
+        return not (alike(self._ends(self.source), self._seen) and alike(self._ends(self.twin), self._given))
+
+    def sync(self, mirror: "Mirror") -> None:
+        source, twin, length = self.source, self.twin, self._length
+        if 0 < length <= min(len(source), len(twin)) and source[length - 1] is self._seen[-1]:
+            twin[length:] = source[length:]
+        else:
+            twin[:] = source
+        head = len(source) if source and isinstance(source[0], nn.Module | nn.Parameter) else MOST_ITEMS
+        children: list[Link] = []
+        twin[:head] = [mirror.twin(item, children) for item in source[:head]]
+        self.children, self._length = children, len(source)
+        self._seen, self._given = self._ends(source), self._ends(twin)
+
+    def collect(self, mirror: "Mirror") -> None:
+        if len(self.twin) > self._length:
+            self.source.extend(mirror.brought_home(self.twin[self._length :]))
+            del self.twin[self._length :]
+
+
+class WholeLink(Link):
+    """A metric or a scripted module, whose insides are its own business."""
+
+    def changed(self) -> bool:
+        return self.source.training != self.twin.training
+
+    def sync(self, mirror: "Mirror") -> None:
+        for source, twin in zip(self.source.modules(), self.twin.modules()):
+            twin.training = source.training
