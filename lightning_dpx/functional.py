@@ -1,5 +1,6 @@
 """`parallelize`: a plain function or module, spread over devices."""
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_dpx._private.modules import tree_flatten
+from lightning_dpx._private.autograd import inside_forward_ad, inside_torch_func
+from lightning_dpx._private.modules import is_batch_norm, tree_flatten
 from lightning_dpx.gradients.team import Team, sharing_cores
 from lightning_dpx.spreading import rows as r
 from lightning_dpx.spreading.race import Race
@@ -70,7 +72,9 @@ def _devices(devices: Any) -> list[torch.device]:
 def _kind(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    return value if isinstance(value, int | float | str | None) else type(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_kind, value[:16]))
+    return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
 
 
 class Parallel:
@@ -86,7 +90,7 @@ class Parallel:
         self._races: dict[Any, Race] = {}
         #: Exact kinds of call that are known to be best left alone, so that they cost next to nothing.
         self._plain: set[Any] = set()
-        self._lock = threading.Lock()
+        self._pid, self._lock = os.getpid(), threading.Lock()
         self._team: Team | None = None
 
     def close(self) -> None:
@@ -100,36 +104,60 @@ class Parallel:
         if exact in self._plain:
             return self.fn(*args, **self._resident, **kwargs)
         rows = r.count_rows(args)
+        if inside_torch_func() or inside_forward_ad():  # whose state other threads do not share
+            return self.fn(*args, **self._resident, **kwargs)
         home = next(argument.device for argument in args if isinstance(argument, Tensor))
+        if self._pid != os.getpid():  # a forked child has none of the threads
+            self._pid, self._lock, self._team = os.getpid(), threading.Lock(), None
         with self._lock:
-            call = self._on_one_device(home, kwargs)
-            if rows < 2:
-                return call(list(args))
+            if rows < (2 if self._chunk_size else 4):
+                return self._on_one_device(home, kwargs)(list(args))
+            if self._module is not None and any(is_batch_norm(m) and m.training for m in self._module.modules()):
+                raise r.mixing_error()
             kind = (rows.bit_length(), *(_kind(a[:0] if r.is_split(a) else a) for a in args), *exact[len(args) :])
-            if fresh := kind not in self._races:
-                if len(self._races) >= _MOST_KINDS:
-                    self._races.clear()
-                input_bytes = sum(argument.nbytes for argument in args if r.is_split(argument))
-                race = Race(r.probe(call, args, rows), rows, input_bytes, must_spread=self._chunk_size is not None)
-            else:
-                race = self._races[kind]
-            spread, start = race.next_spreads(), perf_counter()
-            result = self._spread(args, kwargs, rows, race.probe, home) if spread else call(list(args))
-            if race.winner is None:
-                if home.type == "cuda":
-                    torch.cuda.synchronize(home)
-                race.record(spread, (perf_counter() - start) / rows)
-            if fresh and race.probe.sample is not None:
-                chosen, expected = race.probe.sample
-                if not r.agree(expected, r.take(r.parts_of(result, rows)[0], chosen)):
-                    raise r.mixing_error()
-            self._races[kind] = race
+            race = self._races.pop(kind, None)
+            try:
+                result, race = self._run(race, args, kwargs, rows, home)
+            except r.LayoutError:
+                if race is None:
+                    raise
+                result, race = self._run(None, args, kwargs, rows, home)  # the function now returns something else
+            if race.probe.conclusive or race.winner is False:
+                self._races[kind] = race
+            if len(self._races) > _MOST_KINDS:
+                del self._races[next(iter(self._races))]
             if race.winner is False and self.devices[0].type == home.type == "cpu" and len(self._plain) < _MOST_KINDS:
                 self._plain.add(exact)
         return result
 
+    def _run(
+        self, race: Race | None, args: Sequence[Any], kwargs: dict[str, Any], rows: int, home: torch.device
+    ) -> tuple[Any, Race]:
+        fresh = race is None
+        if race is None:
+            probe = r.probe(self._on_one_device(home, kwargs), args, rows, self._station(home).device)
+            input_bytes = sum(argument.nbytes for argument in args if r.is_split(argument))
+            race = Race(probe, rows, input_bytes, must_spread=self._chunk_size is not None)
+        spread, start = race.next_spreads(), perf_counter()
+        if spread:
+            result = self._spread(args, kwargs, rows, race.probe, home)
+        else:
+            result = self._on_one_device(home, kwargs)(list(args))
+        if race.winner is None:
+            if home.type == "cuda":
+                torch.cuda.synchronize(home)
+            race.record(spread, (perf_counter() - start) / rows)
+        if fresh and race.probe.sample is not None:
+            chosen, expected = race.probe.sample
+            if not r.agree(expected, r.take(r.parts_of(result, rows)[0], chosen), roughly=r.take(args, chosen)):
+                raise r.mixing_error()
+        return result, race
+
+    def _station(self, home: torch.device) -> Station:
+        return next((station for station in self._stations if station.device == home), self._stations[0])
+
     def _on_one_device(self, home: torch.device, kwargs: dict[str, Any]) -> Callable[[list[Any]], Any]:
-        station = next((station for station in self._stations if station.device == home), self._stations[0])
+        station = self._station(home)
         function = station.prepare(kwargs)
         return lambda args: on(home, function(*on(station.device, args)))
 
@@ -137,17 +165,18 @@ class Parallel:
         resident = [leaf for leaf in tree_flatten(self._resident)[0] if isinstance(leaf, Tensor)]
         return resident + ([] if self._module is None else list(self._module.parameters()))
 
-    def _rows_per_chunk(self, rows: int, probe: r.Probe) -> int:
+    def _chunks(self, rows: int, probe: r.Probe) -> list[slice]:
         if self._chunk_size:
-            return self._chunk_size
+            return [slice(start, min(rows, start + self._chunk_size)) for start in range(0, rows, self._chunk_size)]
         if self.devices[0].type == "cuda":
             budget = _CUDA_CHUNK_BYTES
         else:
             least, most = _CPU_CHUNK_BYTES
-            budget = min(most, max(least, 4 * sum(tensor.nbytes for tensor in self._kept())))
+            budget = min(most, max(least, 4 * sum(x.nbytes for x in self._kept() if x.layout == torch.strided)))
         per_device = -(-rows // len(self.devices))
-        chunks = -(-per_device // max(1, int(budget / probe.scratch_bytes)))
-        return -(-per_device // chunks)
+        each = -(-per_device // max(1, int(budget / probe.scratch_bytes)))
+        count = min(each * len(self.devices), rows // 2)  # a single row would not survive a `squeeze()`
+        return [slice(k * rows // count, (k + 1) * rows // count) for k in range(count)]
 
     def _spread(
         self, args: Sequence[Any], kwargs: dict[str, Any], rows: int, probe: r.Probe, home: torch.device
@@ -155,8 +184,8 @@ class Parallel:
         if self._team is None:
             self._team = Team(self.devices)
             self._end_team = weakref.finalize(self, self._team.close)
-        size = self._rows_per_chunk(rows, probe)
-        starts, results = iter(range(0, rows, size)), Results(probe.layout, rows, home)
+        chunks = self._chunks(rows, probe)
+        waiting, results = iter(chunks), Results(probe.layout, rows, home)
         functions = [station.prepare(kwargs) for station in self._stations]
         autocasts = [
             (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
@@ -172,22 +201,19 @@ class Parallel:
             station, behind = self._stations[rank], None
             with ExitStack() as stack:
                 stack.callback(station.settle)
-                stack.callback(deque, starts, 0)  # after a failure, leaves the others no more chunks
+                stack.callback(deque, waiting, 0)  # after a failure, leaves the others no more chunks
                 for kind, dtype in autocasts:
                     stack.enter_context(torch.autocast(kind, dtype))
-                for lane, start in zip(station.lanes(overlap=not tracked), starts):
+                for lane, chunk in zip(station.lanes(overlap=not tracked), waiting):
                     with lane():
-                        chunk = [
-                            x.to(station.device) if isinstance(x, Tensor) else x
-                            for x in r.take(args, slice(start, start + size))
-                        ]
-                        parts, _ = r.parts_of(functions[rank](*chunk), min(size, rows - start), probe.layout)
+                        own = [x.to(station.device) if isinstance(x, Tensor) else x for x in r.take(args, chunk)]
+                        parts, _ = r.parts_of(functions[rank](*own), chunk.stop - chunk.start, probe.layout)
                     if behind:
                         results.put(*behind)
-                    behind = (lane, start, parts)
+                    behind = (lane, chunk.start, parts)
                 if behind:
                     results.put(*behind)
 
         with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
-            self._team.run(work, min(len(self.devices), -(-rows // size)))
+            self._team.run(work, min(len(self.devices), len(chunks)))
         return results.joined()

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -23,7 +23,7 @@ from lightning_dpx.timing import clocks, process
 from lightning_dpx.timing.mail import Mail
 from lightning_dpx.timing.recorder import Recorder
 from lightning_dpx.timing.summary import WARMUP_STEPS, Summary, scalars
-from lightning_dpx.timing.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active
+from lightning_dpx.timing.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active, phase
 from lightning_dpx.timing.trace import chrome_trace, settled, typical_step
 
 # Steps are read off the timelines this often, and passed on after this many or this long, whichever comes first.
@@ -128,7 +128,7 @@ class _Run:
         self._recorder = Recorder(self._timelines, self._rank, summary, mail)
         self._tap = Tap(trainer, self._timelines[0], self._end_step)
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(self._tap.installed())
+        self._cleanup.enter_context(self._tap.installed(sees_passes=runner is not None))
         self._cleanup.callback(setattr, active, "timeline", active.timeline)
         active.timeline = self._timelines[0]
 
@@ -142,6 +142,9 @@ class _Run:
         full = self._settings["batch_size"]
         if full and not inside.is_last_batch(self._trainer):
             return (full,)
+        sampler = getattr(getattr(inside.training_loaders(self._trainer)[0], "batch_sampler", None), "sampler", None)
+        if full and isinstance(sampler, Sized):
+            return (min(full, max(1, len(sampler) - full * self._trainer.fit_loop.batch_idx)),)
         guess = guess_size(inside.current_batch(self._trainer))
         return (min(guess, full or guess),)
 
@@ -165,7 +168,7 @@ class _Run:
         )
         if due and waiting >= _FEWEST_WINDOW_STEPS:
             self._passed_at_step, self._passed_at = steps, now
-            with _harmless():
+            with _harmless(), phase["hooks"]:
                 self._publish(self._recorder.pass_on(), final=False)
         elif steps % _READ_STEPS == 0:
             with _harmless():

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_dpx._private.autograd import EngineCall, intercepted
 from lightning_dpx._private.trainer import TRANSFER_HOOKS, untapped
 from lightning_dpx.patching import replaced
 from lightning_dpx.timing import timeline as t
@@ -94,11 +95,15 @@ class Tap(Profiler):
     def __del__(self) -> None:
         """The files are the user's profiler's to close."""
 
-    def installed(self) -> ExitStack:
+    def installed(self, sees_passes: bool) -> ExitStack:
+        """Unless the strategy `sees_passes`, a manual step may call `backward` and `step` behind Lightning's back."""
         stack, trainer = ExitStack(), self._trainer
         stack.enter_context(replaced(trainer, "profiler", self))
         methods = untapped(trainer)
         methods["wait"] += [(trainer.strategy, name) for name in ("barrier", "broadcast", "reduce", "all_gather")]
+        if not sees_passes and not trainer.lightning_module.automatic_optimization:
+            stack.enter_context(intercepted(_within(t.phase["backward"], EngineCall.run)))
+            methods["optimizer"] = [(optimizer, "step") for optimizer in trainer.optimizers]
         for name, places in methods.items():
             for owner, method in places:
                 stack.enter_context(replaced(owner, method, _within(t.phase[name], getattr(owner, method))))

@@ -10,7 +10,7 @@ class Device:
         self.now, self.events_made = now, 0
         self._streams = {}
 
-    def Stream(self, device):
+    def Stream(self, device, priority=0):
         return _Stream(device)
 
     def current_stream(self, device):

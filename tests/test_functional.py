@@ -1,6 +1,7 @@
 import gc
 import threading
 import time
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -108,6 +109,8 @@ def test_weights_and_residents_go_to_a_device_once():
         (lambda x: x.cumsum(0), [torch.arange(9)], "mixes rows"),
         (lambda x: x / x.max(), [torch.tensor([1.0, 9, 1, 1, 1, 1, 1, 1, 1])], "mixes rows"),
         (nn.BatchNorm1d(3), [torch.randn(9, 3)], r"eval\(\)"),
+        (lambda x: F.dropout(x).softmax(0), [torch.randn(9, 30)], "mixes rows"),
+        (lambda x: x / len(x), [torch.randn(9, 3)], "mixes rows"),
         (abs, [3], "positional tensor"),
     ],
 )
@@ -144,3 +147,51 @@ def test_an_exception_in_a_worker_reaches_the_caller_who_can_go_on():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         parallelize(abs, **options)
+
+
+def test_a_first_call_on_equal_rows_proves_nothing():
+    centered = parallelize(lambda x: x - x.mean(0), CPUS, chunk_size=2)
+    assert not centered(torch.zeros(9, 3)).any()
+    with pytest.raises(ValueError, match="mixes rows"):
+        centered(torch.randn(9, 3))
+    centered.close()
+
+
+def test_cancellation_is_not_mixing():
+    table = torch.randn(100, 16)
+    queries = table[:80] + 0.01 * torch.randn(80, 16)
+    nearest = parallelize(lambda x: torch.cdist(x, table).min(1), CPUS, chunk_size=40)(queries)
+    assert nearest.indices.tolist() == list(range(80))
+
+
+def test_results_may_be_dataclasses_and_may_change_between_calls():
+    @dataclass(frozen=True)
+    class Resized:
+        images: torch.Tensor
+
+    resize = parallelize(lambda x, size: Resized(F.interpolate(x, size) @ torch.eye(size[1])), CPUS, chunk_size=3)
+    for size, autocast in (((8, 8), False), ((6, 6), False), ((6, 6), True)):
+        with torch.autocast("cpu", enabled=autocast):
+            images = resize(torch.randn(7, 1, 4, 4), size=size).images
+        assert (images.shape, images.dtype == torch.bfloat16) == ((7, 1, *size), autocast)
+
+
+def test_under_torch_func_the_gradient_is_whole():
+    square, x = parallelize(torch.square, CPUS, chunk_size=2), torch.randn(9)
+    torch.testing.assert_close(torch.func.grad(lambda x: square(x).sum())(x), 2 * x)
+
+
+def test_copies_follow_edits_that_leave_no_version():
+    module, x = nn.Linear(3, 2), torch.randn(8, 3)
+    spread = parallelize(module, ["cpu:1", "cpu:2"], chunk_size=2)  # devices that differ from the module's
+    with torch.no_grad():
+        spread(x)
+        module.weight.data.mul_(3)
+        torch.testing.assert_close(spread(x), module(x))
+
+
+def test_a_forked_child_gets_workers_of_its_own():
+    doubled = parallelize(lambda x: x * 2, CPUS, chunk_size=2)
+    doubled(torch.arange(6))
+    assert in_processes(lambda: (doubled(torch.arange(6)).tolist(), doubled.close())[0]) == [[0, 2, 4, 6, 8, 10]]
+    doubled.close()

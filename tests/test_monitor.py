@@ -291,3 +291,33 @@ def test_on_the_stand_in_device_a_starved_device_is_overhead():
 
     (report,) = run(job, "single")
     assert report.verdict.kind == "overhead" and "waiting for the host" in report.verdict.message
+
+
+def test_waiting_for_a_rank_that_is_still_validating_is_not_part_of_the_step():
+    class Plotting(Slow):
+        def on_validation_end(self):
+            time.sleep(0.4 * (self.global_rank == 0))
+
+    report = run(lambda on: profiled(on, Plotting(), 6, validation=on.loader(samples(8)), max_epochs=4), "ddp")[0]
+    assert report.step_ms < 15 and report.aside_s.validation > 1.5
+
+
+@pytest.mark.parametrize("mode", ["plain", "single", "dp", "ddp"])
+@pytest.mark.parametrize("place", ["backward", "optimizer"])
+def test_a_manual_step_that_goes_round_lightning(mode, place):
+    class Raw(Slow):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx).backward()
+            self.optimizers(use_pl_optimizer=False).step()
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.register_step_post_hook(lambda *_: self.pause("optimizer"))
+            return optimizer
+
+    def job(on):
+        module = Raw(place)
+        module.automatic_optimization = False
+        return profiled(on, module, 12)
+
+    assert run(job, mode)[0].verdict.phase == place

@@ -58,6 +58,10 @@ def inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def inside_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def sequence_number(node: Node) -> int:
     """The engine runs nodes from the highest number to the lowest."""
     return node._sequence_nr()

@@ -111,6 +111,10 @@ class ShardedEpochLoop(EpochLoop):
         mode = _mode(self)
         try:
             super().advance(_Unwrapping(data_fetcher, mode))  # type: ignore[arg-type]
+        except StopIteration:
+            if mode.batches:
+                mode.skip_rest_of_epoch()
+            raise
         finally:
             mode.end_batch()
         mode.settle_stopping()
@@ -135,16 +139,18 @@ class _Fit(_FitLoop):
         _mode(self).settle_stopping()
 
     def on_advance_end(self) -> None:
-        mode, module, results = _mode(self), self.trainer.lightning_module, self.epoch_loop._results
+        mode, results = _mode(self), self.epoch_loop._results
         mode.end_epoch()
         mode.journal.settle_epoch(results)
-        hook = module.on_train_epoch_end
+        call_hook = call._call_lightning_module_hook
 
-        def then_settle() -> None:
-            hook()
-            mode.journal.settle_epoch(results)  # before the callbacks that monitor a value
+        def then_settle(trainer: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
+            output = call_hook(trainer, name, *args, **kwargs)
+            if name == "on_train_epoch_end" and trainer is self.trainer:
+                mode.journal.settle_epoch(results)  # before the callbacks that monitor a value
+            return output
 
-        with replaced(module, "on_train_epoch_end", then_settle):
+        with replaced(call, "_call_lightning_module_hook", then_settle):
             super().on_advance_end()
         mode.settle_stopping()
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,16 +15,33 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_dpx._private.modules import OWN_ATTRIBUTES
 from lightning_dpx.patching import replaced
 
 METRICS = (Metric, MetricCollection)
 
 
 def metrics_in(owners: Iterable[Any]) -> list[Any]:
-    """Every metric and collection within these modules, or within the attributes of these other objects."""
-    roots = [part for owner in owners for part in ([owner] if isinstance(owner, nn.Module) else vars(owner).values())]
-    found = (m for root in roots if isinstance(root, nn.Module) for m in root.modules() if isinstance(m, METRICS))
-    return list({id(metric): metric for metric in found}.values())
+    """Every metric and collection in these objects: as submodules, as attributes, or in a dict or list of either."""
+    parts = [part for owner in owners for part in (owner.modules() if isinstance(owner, nn.Module) else [owner])]
+    values = [value for part in parts for name, value in vars(part).items() if name not in OWN_ATTRIBUTES]
+    for _ in range(2):
+        values += [
+            item
+            for value in values
+            if isinstance(value, dict | list | tuple)
+            for item in islice(value.values() if isinstance(value, dict) else value, 256)
+            if isinstance(item, nn.Module | dict)
+        ]
+    roots = [*parts, *(part for value in values if isinstance(value, nn.Module) for part in value.modules())]
+    return list({id(metric): metric for metric in roots if isinstance(metric, METRICS)}.values())
+
+
+def forget_computed(metrics: Iterable[Any]) -> None:
+    """A rank that answers `compute` from its cache would leave the others waiting."""
+    for metric in metrics:
+        if isinstance(metric, Metric):
+            metric._computed = None
 
 
 def clone(module: nn.Module) -> nn.Module:
@@ -42,7 +60,7 @@ def set_step_value(metric: Metric, value: Any) -> None:
 
 
 class Interceptor:
-    """Hands each outermost `forward`, `update` and `reset` of some metrics to `handler(metric, name, run, call)`."""
+    """Hands each outermost call of some metrics' four main methods to `handler(metric, name, run, call)`."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._handler = handler
@@ -51,7 +69,7 @@ class Interceptor:
     def watching(self, metrics: Iterable[Any]) -> ExitStack:
         stack = ExitStack()
         for metric in metrics:
-            for name in ("forward", "update", "reset"):
+            for name in ("forward", "update", "compute", "reset"):
                 stack.enter_context(replaced(metric, name, partial(self._call, metric, name, getattr(metric, name))))
         return stack
 
@@ -73,7 +91,7 @@ def state_kept(metric: Any) -> Iterator[None]:
         yield
     finally:
         for part, (state, updates) in zip(parts, saved):
-            vars(part).update(state, _update_count=updates)
+            vars(part).update(state, _update_count=updates, _computed=None)
 
 
 def synced_in_one_message() -> AbstractContextManager[None]:

@@ -62,5 +62,6 @@ def batch_norm_forward(module: nn.SyncBatchNorm, x: Tensor, batch_norm: Callable
     return batch_norm(x, *running, module.weight, module.bias, training, momentum, module.eps)
 
 
+tree_map = torch.utils._pytree.tree_map
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_unflatten = torch.utils._pytree.tree_unflatten

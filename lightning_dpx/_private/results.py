@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     options: dict[str, Any]
     batch_size: int | None
     synced: bool
+    rank_zero_only: bool = False
 
     @property
     def reduction(self) -> str:
@@ -42,7 +43,7 @@ class Results(_ResultCollection):
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         shared = {key: option for key, option in options.items() if key not in _NOT_SHARED}
         synced = options["sync_dist"] and not options["rank_zero_only"]
-        entry = Entry(fx, name, value, shared, options["batch_size"], synced)
+        entry = Entry(fx, name, value, shared, options["batch_size"], synced, options["rank_zero_only"])
         if synced and self.journal.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
             super().log(fx, name, value, **options)
         else:
@@ -84,6 +85,7 @@ class Results(_ResultCollection):
         if value is not None:
             item._computed = torch.tensor(value, dtype=item.value.dtype, device=item.value.device)
             return
+        item._computed = item.value._computed = None  # a rank that kept a cached value would not join the others
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may have had no samples
             item.compute()

@@ -30,7 +30,10 @@ class _Rows(Dataset):
         if positions.dtype != np.int64 or positions.ndim != 1 or not len(positions) or positions.min() < 0:
             return default_collate([self._dataset[index] for index in indices])
         index = torch.from_numpy(positions)
-        return [tensor.index_select(0, index.to(tensor.device)).contiguous() for tensor in dataset.tensors]
+        return [
+            tensor.index_select(0, index.to(tensor.device, non_blocking=True)).contiguous()
+            for tensor in dataset.tensors
+        ]
 
 
 def _as_is(batch: Any) -> Any:

@@ -73,7 +73,9 @@ class IndexedSource:
             changes["prefetch_factor"] = loader.prefetch_factor * len(seat.local)
         self.loader = quickened(altered(loader, **changes))
         #: The loader that one device would use for the same global batches.
-        whole = Feed(lambda: (list(chain(*shards)) for shards in self.sharing.deal(self._batches)), self.__len__)
+        whole: Any = Feed(lambda: (list(chain(*shards)) for shards in self.sharing.deal(self._batches)), self.__len__)
+        if self.sharing.full:
+            whole = BatchSampler(sampler.sampler, self.sharing.full, self.sharing.drop_last)
         self.view = loader if self.ready_made or seat.replicas == 1 else altered(loader, **{attribute: whole})
 
     def __len__(self) -> int:

@@ -44,7 +44,9 @@ class Streams:
     differ by replica. The shared one serves everything else: samplers, hooks, and the optimizer's random probes."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._generators = list(dict.fromkeys([torch.default_generator, generator_of(device)]))
+        # A GPU's two streams are two far-apart offsets under one seed. Setting its whole state instead would make
+        # cuDNN's recurrent layers rebuild their dropout state, and wait for the device, at every step.
+        self._gpu = generator_of(device) if device.type == "cuda" else None
         self._rank = rank
         self._in_own = False
         self.reseed()
@@ -53,16 +55,18 @@ class Streams:
         """Derive the rank's own stream from the shared one, so that a resumed run needs only the latter."""
         with self.using(own=False):
             seed = derived_seed(self._rank, epoch)
-            states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
-            self._other: Any = (states, random.Random(seed).getstate(), np.random.MT19937(seed))
+            state = torch.Generator().manual_seed(seed).get_state()
+            self._other: Any = (state, seed << 30, random.Random(seed).getstate(), np.random.MT19937(seed))
 
     def switch(self, own: bool) -> None:
         if own == self._in_own:
             return
-        states, python, numpy = self._other
-        self._other = ([g.get_state() for g in self._generators], random.getstate(), get_bit_generator())
-        for generator, state in zip(self._generators, states):
-            generator.set_state(state)
+        cpu, gpu = torch.default_generator, self._gpu
+        state, offset, python, numpy = self._other
+        self._other = (cpu.get_state(), gpu.get_offset() if gpu else 0, random.getstate(), get_bit_generator())
+        cpu.set_state(state)
+        if gpu:
+            gpu.set_offset(offset)
         random.setstate(python)
         set_bit_generator(numpy)
         self._in_own = own
@@ -77,15 +81,18 @@ class Streams:
             self.switch(before)
 
     def shared_checksum(self) -> int:
-        states = self._other[0] if self._in_own else [g.get_state() for g in self._generators]
-        return sum(zlib.crc32(state.numpy().data) for state in states)
+        gpu = self._gpu
+        now = (torch.default_generator.get_state(), gpu.get_offset() if gpu else 0)
+        state, offset = self._other[:2] if self._in_own else now
+        return zlib.crc32(state.numpy().data) + (offset + gpu.initial_seed() if gpu else 0)
 
     def realign(self, copy_from_first: Callable[[list[torch.Tensor]], None]) -> None:
         """Take over rank 0's shared stream, after something there has drawn from it alone."""
         with self.using(own=False):
-            states = [generator.get_state() for generator in self._generators]
+            generators = [torch.default_generator, *([self._gpu] if self._gpu else [])]
+            states = [generator.get_state() for generator in generators]
             copy_from_first(states)
-            for generator, state in zip(self._generators, states):
+            for generator, state in zip(generators, states):
                 generator.set_state(state)
 
 

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 
+from lightning_dpx.report.diagnosis import FEWEST_STEPS
 from lightning_dpx.report.model import Report, ReportError
 from lightning_dpx.report.text import comparison, printable
 
@@ -56,6 +57,8 @@ def _report(options: argparse.Namespace) -> int:
 
 def _compare(options: argparse.Namespace) -> int:
     a, b = Report.load(options.a), Report.load(options.b)
+    if options.fail_slower is not None and min(a["steps"], b["steps"]) < FEWEST_STEPS:
+        raise ReportError("A run has too few steps after warm-up for `--fail-slower`. Train for at least 10 batches.")
     print(comparison(a, b))
     if options.fail_slower is None:
         return 0

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import BatchSampler
@@ -69,7 +69,16 @@ class Trial(pl.Callback):
 
         pl.Trainer.__init__, pl.Trainer.fit = build_for_trial, fit_for_trial  # type: ignore[method-assign,assignment]
         for owner, name in ((pl.Trainer, "save_checkpoint"), (DPXStrategy, "remove_checkpoint")):
-            setattr(owner, name, lambda *args, **kwargs: None)
+            setattr(owner, name, self._only_in_scratch(getattr(owner, name)))
+
+    def _only_in_scratch(self, method: Any) -> Any:
+        """The Tuner saves and reloads a checkpoint there."""
+
+        def confined(owner: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            if Path(filepath).is_relative_to(self._folder):
+                method(owner, filepath, *args, **kwargs)
+
+        return confined
 
     def _bend(self, strategy: DPXStrategy, devices: list[torch.device]) -> None:
         options = strategy.options
@@ -81,9 +90,8 @@ class Trial(pl.Callback):
 
     def _harmless(self, options: dict[str, Any]) -> dict[str, Any]:
         callbacks = options.get("callbacks") or []
-        unwanted = Checkpoint | EarlyStopping | Timer | PhaseMonitor
+        unwanted = EarlyStopping | Timer | PhaseMonitor
         kept = [c for c in (callbacks if isinstance(callbacks, list) else [callbacks]) if not isinstance(c, unwanted)]
-        # The script's own limits stay where they are large enough, since its schedules may be built on them.
         enough = 100 * (WARMUP_STEPS + _STEPS[1])
         epochs, steps = options.get("max_epochs") or -1, options.get("max_steps", -1)
         return {
@@ -91,7 +99,6 @@ class Trial(pl.Callback):
             "callbacks": [*kept, self._monitor, self],
             "logger": options.get("logger") is not False and TensorBoardLogger(self._folder),
             "default_root_dir": self._folder,
-            "enable_checkpointing": False,
             "max_epochs": max(epochs, enough) if epochs > 0 or steps < 0 else -1,
             "max_steps": max(steps, enough) if steps >= 0 else -1,
             "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,
@@ -102,6 +109,9 @@ class Trial(pl.Callback):
         }
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                callback.save_top_k, callback.save_last = 0, None
         if stage != "fit":
             return
         runner = trainer.strategy.runner  # type: ignore[attr-defined]
@@ -123,6 +133,10 @@ class Trial(pl.Callback):
             return prepare(rebatched(loader, total), stage)
 
         runner.prepare = resized
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for config in trainer.lr_scheduler_configs:  # a trial may take more steps than a schedule allows
+            config.scheduler.step = lambda *args, **kwargs: None  # type: ignore[method-assign]
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         self._steps, now = self._steps + 1, time.perf_counter()

@@ -10,8 +10,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_dpx._private.autograd import copy_all, flatten, unflatten
+from lightning_dpx.gradients.flat import pieces
 from lightning_dpx.gradients.group import Pending
 from lightning_dpx.gradients.processes import ProcessGroup
+from lightning_dpx.patching import replaced
 from lightning_dpx.timing.timeline import count, phase, track_flight
 
 POWERSGD_START, POWERSGD_RANK = 10, 4
@@ -48,20 +50,25 @@ class BF16:
         self.group = group
 
     def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
-        if len({gradient.dtype for gradient in gradients}) != 1 or gradients[0].is_complex():
-            return self.group.start_sum(gradients, note=note, early=early)
+        real = [k for k, gradient in enumerate(gradients) if gradient.is_floating_point() and gradient.numel()]
+        exact = self.group.start_sum([g for g in gradients if g.is_complex()], note=note, early=early)
+        started = []
         with phase["communication"], torch.no_grad():
-            flat = flatten(gradients) * self.group.size  # the hooks average, and we want the sum
-            bucket = _Bucket(flat, unflatten(flat, gradients))
-            future = self._start(tuple(positions), bucket)
-            if early:
-                track_flight(future)
+            for run in pieces([gradients[k] for k in real], float("inf")):
+                own = [gradients[real[k]] for k in run]
+                flat = flatten(own) * self.group.size  # the hooks average, and we want the sum
+                bucket = _Bucket(flat, unflatten(flat, own))
+                future = self._start(tuple(positions[real[k]] for k in run), bucket)
+                started.append((own, bucket, future))
+                if early:
+                    track_flight(future)
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
-                future.wait()
-                copy_all(gradients, bucket.views)
-                return [] if note is None else self.group.exchange(note)
+                for own, bucket, future in started:
+                    future.wait()
+                    copy_all(own, bucket.views)
+                return exact()
 
         return finish
 
@@ -95,8 +102,19 @@ class PowerSGD(BF16):
 
     def _start(self, positions: tuple[int, ...], bucket: Any) -> Any:
         state = self._state(positions)
+        memories = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
+        for memory in filter(None, memories):
+            memory[0] = memory[0].to(bucket.flat)  # a checkpoint may be of another precision
         before = state.total_numel_after_compression
-        future = powerSGD_hook(state, bucket)
+        # The hook seeds every device and puts back only the CPU's generator, and it waits for CUDA even on a CPU run.
+        synchronize = torch.cuda.synchronize if bucket.flat.is_cuda else lambda device: None
+        seed = torch.default_generator.manual_seed
+        with replaced(torch, "manual_seed", seed), replaced(torch.cuda, "synchronize", synchronize):
+            future = powerSGD_hook(state, bucket)
+            future.wait()
+        if not bucket.flat.sum().isfinite():  # or what is carried over would spoil every later step
+            for memory in memories:
+                memory.clear()
         sent = state.total_numel_after_compression - before or bucket.flat.numel()
         count(sent_bytes=sent * bucket.flat.element_size())
         return future

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_dpx.gradients.flat import moved
 from lightning_dpx.gradients.group import Group
 
 _EVERY = 256
@@ -25,7 +26,7 @@ def check(group: Group, tensors: Sequence[Tensor | None], what: str) -> None:
             norm = torch.linalg.vector_norm(flat, dtype=wide)
             slack = norm * (64 * torch.finfo(wide).eps)
             rows.append(torch.stack([flat.sum(dtype=wide), flat[::2].sum(dtype=wide), norm, slack]).double())
-    own = torch.stack(rows).tolist() if rows else []
+    own = torch.stack(moved(rows, rows[:1] * len(rows))).tolist() if rows else []
     first, *others = (
         torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in group.meet("a weight check", own)
     )
@@ -37,6 +38,6 @@ def error(what: str) -> RuntimeError:
     return RuntimeError(
         f"The replicas' {what} differ, so each would be updated from its own shard. If the update comes from"
         " `torch.autograd.grad`, set `DPXStrategy(second_order=True)`, or take it from `lightning_dpx.grad`."
-        " `torch.func` and `local()` are never global. If the module edits its weights from data, base the edit on"
-        " `lightning_dpx.gather`."
+        " `torch.func`, `local()` and hooks are never global. If the module edits its weights from data, base the"
+        " edit on `lightning_dpx.gather`."
     )

@@ -26,12 +26,16 @@ def pieces(tensors: Sequence[Tensor], cap_bytes: float = _PIECE_BYTES) -> Iterab
         yield run
 
 
-def moved(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The tensors on `device`, with one transfer for each flat piece."""
+def moved(tensors: Sequence[Tensor], beside: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor on the device of its counterpart in `beside`, with one transfer for each flat piece."""
     result = list(tensors)
-    away = [position for position, tensor in enumerate(tensors) if tensor.device != device]
-    for run in pieces([tensors[position] for position in away]):
-        piece = [tensors[away[i]] for i in run]
-        for i, arrived in zip(run, unflatten(flatten(piece).to(device), piece)):
-            result[away[i]] = arrived
+    away: dict[torch.device, list[int]] = {}
+    for position, (tensor, other) in enumerate(zip(tensors, beside)):
+        if tensor.device != other.device:
+            away.setdefault(other.device, []).append(position)
+    for device, positions in away.items():
+        for run in pieces([tensors[position] for position in positions]):
+            piece = [tensors[positions[i]] for i in run]
+            for i, arrived in zip(run, unflatten(flatten(piece).to(device), piece)):
+                result[positions[i]] = arrived
     return result

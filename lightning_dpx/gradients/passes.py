@@ -7,7 +7,7 @@ roll call, in which the replicas tell each other their weights and what their gr
 
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -54,6 +54,8 @@ class _Terms:
     answers: list[Answer] = field(default_factory=list)
     #: What this replica has weighed its loss by is a guess until the header says that all went as planned.
     guessed: bool = False
+    #: The leaves of its graph that are not parameters, if it has looked.
+    inputs: list[Tensor] = field(default_factory=list)
 
 
 class Passes:
@@ -70,7 +72,7 @@ class Passes:
         #: The phase that the work around a pass is charged to, and the phase of the pass itself.
         self.bookkeeping, self._computing = "communication", phase["backward"]
         self.second_order = False
-        self.automatic = True
+        self.training = self.automatic = True
         #: Under automatic optimization: the batches in an accumulation window, and whether this one ends it.
         self.window_size, self.closes_window = 1, True
         #: Whether the pass was asked for through Lightning, by its loop or by `manual_backward`.
@@ -84,6 +86,8 @@ class Passes:
         self.careful = False
         #: Called with each pass's graph, when it is time to look at one.
         self.inspect: Callable[[Reach], None] | None = None
+        #: Called with each `backward` that a hook makes.
+        self.inspect_hook: Callable[[EngineCall], None] | None = None
         self._positions: dict[Tensor, int] = {}
 
     @property
@@ -131,7 +135,7 @@ class Passes:
             count(products=1)
         with phase["hvp" if product else "backward"]:
             if of_parameters and not self.replica.local_depth and self.replica.stepping:
-                if call.accumulate_grad:
+                if call.accumulate_grad and self.training:
                     seen = None if self.official or call.inputs or self.group.size == 1 else reach(call.outputs)
                     if (
                         seen is None
@@ -141,8 +145,10 @@ class Passes:
                     ):
                         self._global_graph |= call.create_graph
                         return self.run(call, loop=loop, seen=seen)
-                elif self.second_order or self._global_graph:
+                elif not call.accumulate_grad and (self.second_order or self._global_graph):
                     return self.run(call)
+            elif call.accumulate_grad and not self.replica.local_depth and self.inspect_hook is not None:
+                self.inspect_hook(call)
             self.went_local |= of_parameters or inside_torch_func()
             with self._own_thread():
                 return call.run()
@@ -219,7 +225,8 @@ class Passes:
         self.graph_kept |= call.create_graph
         self.careful |= call.create_graph or any(a.entangled or a.claim[1] is not None for a in answers)
         total = 1.0 if self.summed else sum(weights)
-        return _Terms(call, claim, weights[self.group.rank] / total if total else 0.0, answers)
+        inputs = [leaf for leaf in seen.leaves if leaf not in self._positions and leaf is not ANCHOR] if seen else []
+        return _Terms(call, claim, weights[self.group.rank] / total if total else 0.0, answers, inputs=inputs)
 
     @property
     def _discards(self) -> bool:
@@ -246,7 +253,10 @@ class Passes:
         if not outputs:
             return [None] * len(call.inputs)
         before = take_gradients(self.parameters) if self._discards and call.accumulate_grad else None
-        with self._computing:
+        with self._computing, ExitStack() as hooks:
+            # An input's gradient stays the replica's own, since it may well seed a further pass.
+            for leaf in terms.inputs if call.accumulate_grad and terms.scale not in (0, 1) else ():
+                hooks.callback(leaf.register_hook(lambda gradient: gradient / terms.scale).remove)
             results = replace(call, outputs=outputs, seeds=seeds, inputs=inputs, allow_unreachable=True).run()
         if before is not None:
             take_gradients(self.parameters)
@@ -266,6 +276,8 @@ class Passes:
         own = [k for k, x in enumerate(call.inputs) if self.position(x) is not None]
         parts = [None if self._discards else results[k] for k in own]
         sums = self._sum(parts, [call.inputs[k] for k in own], terms.call.create_graph, check)
+        if terms.scale not in (0, 1):
+            results = [r if r is None or k in own else r / terms.scale for k, r in enumerate(results)]
         for k, total in zip(own, sums):
             results[k] = total
         if not call.allow_unreachable and any(result is None for result in results):
@@ -307,6 +319,17 @@ class Passes:
 
         outer = self._window
         window = outer or Window(self.parameters, hold=reducer.sums_itself)
+        if (
+            outer is None
+            and loop
+            and self.window_size > 1
+            and self.replica.hooks_run_everywhere
+            and reducer.sums_itself
+        ):
+            window.spread = self.group.size
+        terms.scale *= window.spread
+        if loop:
+            terms.inputs = []
         closes = self.closes_window if loop else outer is None
         if loop and self.window_size > 1:
             claims = [Claim(*answer.claim) for answer in terms.answers]

@@ -21,7 +21,7 @@ from lightning_dpx.gradients.group import Group, Pending
 from lightning_dpx.timing.timeline import count, phase, track_flight
 
 #: Every note takes this much room, so that members who disagree about what comes next can still read each other.
-NOTE_BYTES = 512
+NOTE_BYTES = 768
 _LENGTH_BYTES = 4
 # Past this many members, notes inside a payload would weigh more than a message of their own.
 _MOST_RIDERS = 32
@@ -42,9 +42,16 @@ class ProcessGroup(Group):
     def of(cls, ranks: Sequence[int], timeout: timedelta | None = None) -> "ProcessGroup | None":
         """The group of these ranks, or None for a process outside it. Every process has to make this call."""
         whole = len(ranks) == dist.get_world_size()
-        tensors = host = dist.group.WORLD if whole else dist.new_group(list(ranks), timeout)
-        if dist.get_backend() != "gloo":
-            host = dist.new_group(list(ranks), timeout, backend="gloo")
+        everyone: Any = dist.group.WORLD
+        # While the default group is bound to a device, a process outside a new group joins a split of the NCCL
+        # communicator, even if the new group is gloo's and its members never come.
+        bound, everyone.bound_device_id = everyone.bound_device_id, None
+        try:
+            tensors = host = everyone if whole else dist.new_group(list(ranks), timeout)
+            if dist.get_backend() != "gloo":
+                host = dist.new_group(list(ranks), timeout, backend="gloo")
+        finally:
+            everyone.bound_device_id = bound
         _calm_gloo()
         return cls(tensors, host, ranks, timeout) if dist.get_rank() in ranks else None
 
@@ -104,10 +111,13 @@ class ProcessGroup(Group):
 
         return finish
 
+    def _channel(self, tensor: Tensor) -> Any:
+        return self.host if tensor.device.type == "cpu" else self.tensors
+
     def _launch(self, run: list[Tensor], early: bool) -> Callable[[], None]:
         in_place = len(run) == 1 and run[0].is_contiguous()
         flat = run[0] if in_place else flatten(run)
-        work = dist.all_reduce(flat, group=self.tensors, async_op=True)
+        work = dist.all_reduce(flat, group=self._channel(flat), async_op=True)
         if early:
             track_flight(work.get_future())
 
@@ -119,13 +129,13 @@ class ProcessGroup(Group):
         return wait
 
     def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
-        """Give every member the values that `source` has."""
+        """Give every member the values that `source` has. Sparse tensors are left as they are."""
         with phase["communication"], torch.no_grad():
-            for positions in pieces(tensors):
-                run = [tensors[i].data for i in positions]
+            dense = [_unexpanded(tensor.data) for tensor in tensors if tensor.layout == torch.strided]
+            for positions in pieces(dense):
+                run = [dense[i] for i in positions]
                 flat = flatten(run)
-                on_host = flat.device.type == "cpu"
-                dist.broadcast(flat.view(torch.uint8), self.ranks[source], self.host if on_host else self.tensors)
+                dist.broadcast(flat.view(torch.uint8), self.ranks[source], self._channel(flat))
                 if self.rank != source:
                     copy_all(run, unflatten(flat, run))
 
@@ -186,6 +196,12 @@ def _calm_gloo() -> None:
             with suppress(OSError):
                 if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A view that can be written to, of a tensor that may have been made by `expand`."""
+    sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())]
+    return tensor.as_strided(sizes, [stride or 1 for stride in tensor.stride()])
 
 
 def _framed(message: bytes, room: int = NOTE_BYTES, length_bytes: int = _LENGTH_BYTES) -> np.ndarray:

@@ -122,6 +122,8 @@ class Team:
             self._dispatch()
 
     def close(self) -> None:
+        if not any(thread.is_alive() for thread in self._threads):  # as in a forked child
+            return
         self.take_turns = False
         self.dismiss(len(self.devices))
         for rank, thread in enumerate(self._threads, 1):

@@ -74,10 +74,9 @@ class ThreadGroup(Group):
             raise DivergedError(kinds)
         if not tensors[0]:
             return
-        devices = self._team.devices
         with phase["communication"], torch.no_grad():
             for rank in range(1, self.size):
-                add_all(tensors[0], moved(tensors[rank], devices[0]))
+                add_all(tensors[0], moved(tensors[rank], tensors[0]))
             for rank in range(1, self.size):
                 if notes[rank][1]:
-                    copy_all(tensors[rank], moved(tensors[0], devices[rank]))
+                    copy_all(tensors[rank], moved(tensors[0], tensors[rank]))

@@ -30,6 +30,8 @@ class Window:
         self.has_graph = False
         #: What the sum has to be multiplied by.
         self.factor = 1.0
+        #: Gradients gather at this many times their weight, so that what a hook adds on every rank counts once.
+        self.spread = 1
         self._weighted: bool | None = None
         self._first_items = self._items = 0.0
 
@@ -57,11 +59,12 @@ class Window:
 
     def close(self, sums: dict[int, Tensor]) -> None:
         """Make `.grad` what it was before the window, plus the scaled sums."""
-        if self.factor != 1 and self.has_graph:
+        factor = self.factor / self.spread
+        if factor != 1 and self.has_graph:
             with torch.enable_grad():
-                sums = {i: total * self.factor for i, total in sums.items()}
-        elif self.factor != 1:
-            scale_all(list(sums.values()), self.factor)
+                sums = {i: total * factor for i, total in sums.items()}
+        elif factor != 1:
+            scale_all(list(sums.values()), factor)
         with torch.set_grad_enabled(self.has_graph):
             for i, held in self._held.items():
                 if i not in sums:

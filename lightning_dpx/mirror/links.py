@@ -3,9 +3,10 @@
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
-from lightning_dpx._private.autograd import version
+from lightning_dpx._private.autograd import gradient_hooks, version
 from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 # Past this many items, a list's further items and a dict as a whole are shared, so that a step's cost stays bounded.
 MOST_ITEMS = 256
+
+_ABSENT = object()
 
 
 def alike(a: list[Any], b: list[Any]) -> bool:
@@ -30,20 +33,46 @@ class Link:
 class WeightLink(Link):
     """A parameter or buffer. It is copied before every step, since an edit through `.data` leaves no sign."""
 
-    hooks = 0
+    #: The source's gradient hooks, and the handles of the same hooks on the twin.
+    hooks: tuple[list[Any], list[Any]] = ([], [])
+
+    def follow_hooks(self) -> None:
+        if not alike(hooks := list(gradient_hooks(self.source)), self.hooks[0]):
+            for handle in self.hooks[1]:
+                handle.remove()
+            self.hooks = (hooks, [self.twin.register_hook(hook) for hook in hooks])
 
 
 class ValueLink(Link):
-    """Any other tensor."""
+    """Any other tensor. One that an attribute holds is copied before every step if it is small, as a weight is."""
 
-    versions = (0, 0)
+    def __init__(self, source: Tensor, twin: Tensor, always: bool) -> None:
+        super().__init__(source, twin)
+        self._always = always
+        self._versions = (version(source), version(twin))
+        #: What the twin held before the step.
+        self._before: Tensor | None = twin.clone() if always else None
 
     def changed(self) -> bool:
-        return self.versions != (version(self.source), version(self.twin))
+        return self._always or self._versions != (version(self.source), version(self.twin))
 
     def sync(self, mirror: "Mirror") -> None:
         self.twin.data = self.source.detach().to(self.twin.device, copy=True)
-        self.versions = (version(self.source), version(self.twin))
+        self._versions = (version(self.source), version(self.twin))
+        self._before = self.twin.clone() if self._always else None
+
+    def collect(self, mirror: "Mirror") -> None:
+        """Take over the elements that only the follower has written, as in `self.scores[indices] = ...`."""
+        source, before = self.source, self._before
+        if (
+            before is None
+            or version(self.twin) == self._versions[1]
+            or not source.shape == self.twin.shape == before.shape
+        ):
+            return
+        written, before = self.twin.detach().to(source.device), before.to(source.device)
+        untouched = (source == before) | (source.isnan() & before.isnan())
+        source.data.copy_(torch.where(untouched, written, source))
 
 
 class DictLink(Link):
@@ -82,15 +111,34 @@ class DictLink(Link):
             return
         self._own = {key: value for key, value in self._own.items() if self.source.get(key) is value}
         for key, value in self.twin.items():
-            if isinstance(key, Tensor) or (key in self.given and self.given[key] is value):
+            given = self.given.get(key, _ABSENT)
+            if given is value or isinstance(key, Tensor) or (self.role and key in NOT_COPIED):
                 continue
-            theirs = self.source.get(key)
-            if key not in self.given and type(value) is list and type(theirs) is list:
-                theirs.extend(mirror.brought_home(value))
-            elif key not in self.given and key not in self.source and (not self.role or type(value) is list):
-                self.source[key] = mirror.brought_home(value)
-            elif isinstance(value, Tensor | tuple) and theirs is not self.seen.get(key):
-                self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
+            theirs = self.source.get(key, _ABSENT)
+            if theirs is self.seen.get(key, _ABSENT):
+                if not (self.role and (key.startswith("_") or callable(value))):
+                    self.source[key] = mirror.brought_home(value)
+            elif given is _ABSENT and isinstance(value, list | dict):
+                _merge(theirs, mirror.brought_home(value))
+            elif type(value) is type(theirs) is type(given) is list and alike(value[: len(given)][-1:], given[-1:]):
+                theirs.extend(mirror.brought_home(value[len(given) :]))  # as in `self.kept = self.kept + [...]`
+            else:
+                if isinstance(value, Tensor | tuple):
+                    self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
+                if self.role and (type(value) in (int, float) or (isinstance(value, Tensor) and not value.dim())):
+                    mirror.overruled.append(key)
+
+
+def _merge(theirs: Any, own: Any) -> None:
+    """Join two containers that the primary and a follower have each made in this step."""
+    if isinstance(theirs, list) and isinstance(own, list):
+        theirs.extend(own)
+    elif isinstance(theirs, dict) and isinstance(own, dict):
+        for key, value in own.items():
+            if key in theirs:
+                _merge(theirs[key], value)
+            elif not isinstance(key, Tensor):
+                theirs[key] = value
 
 
 class ListLink(Link):

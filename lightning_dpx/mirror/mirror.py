@@ -7,36 +7,41 @@ changes. A mirror instead links each module, container and tensor to its twin, a
 import copy
 import types
 import weakref
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from operator import is_
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
-from lightning_dpx._private.autograd import copy_all, gradient_hooks, version
+from lightning_dpx._private.autograd import copy_all, version
 from lightning_dpx._private.metrics import METRICS, clone
 from lightning_dpx._private.modules import BUFFERS, HOOKS
 from lightning_dpx.gradients.flat import moved
+from lightning_dpx.mirror.kinds import ATOMS, DICTS, is_copied_dict, is_copied_object, is_plain
 from lightning_dpx.mirror.links import MOST_ITEMS, DictLink, Link, ListLink, ValueLink, WeightLink, WholeLink, alike
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, set, type, torch.dtype, torch.Size})
-_DICTS = (dict, OrderedDict, defaultdict)
-# A larger tensor that is not on the module's device is data, and is shared.
+# A larger tensor is copied only when its version changes. If it is not on the module's device, it is shared.
 _MOST_STRAY_BYTES = 1 << 20
 
 
 class Mirror:
-    def __init__(self, root: Any, home: torch.device, device: torch.device, shared: tuple[type, ...] = ()) -> None:
-        """Objects of the `shared` types are never copied."""
-        self._home, self.device = home, device
-        self._shared = (Dataset, DataLoader, types.ModuleType, types.FunctionType, type, *shared)
+    def __init__(
+        self,
+        root: Any,
+        home: torch.device,
+        device: torch.device,
+        shared: tuple[type, ...] = (),
+        stand_in: Callable[[Any], Any] = lambda value: None,
+    ) -> None:
+        """Objects of the `shared` types are never copied, nor are those that `stand_in` returns something for."""
+        self._home, self.device, self._shared, self._stand_in = home, device, shared, stand_in
+        #: The attributes that both steps had assigned a number to, at the latest `collect`.
+        self.overruled: list[str] = []
         self._links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self._roots: list[Link] = []
         #: Dicts that have never changed are checked together, in one sweep. All else is checked link by link.
@@ -64,7 +69,7 @@ class Mirror:
     def twin(self, value: Any, children: list[Link], role: str = "", within: str = "") -> Any:
         """What stands for `value` in the copy. `children` gets the links that this depends on."""
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if kind is torch.device:
             return self.device if value == self._home else value
@@ -105,22 +110,19 @@ class Mirror:
     def _link(self, value: Any, role: str, within: str) -> Link:
         link: Any
         if isinstance(value, Tensor):
-            return self._link_tensor(value, is_weight=isinstance(value, nn.Parameter) or within == BUFFERS)
+            return self._link_tensor(value, within)
         if isinstance(value, (*METRICS, torch.jit.ScriptModule)):
             return self._link_whole(value)
         if type(value) is list:
             link = ListLink(value, [])
-        elif type(value) in _DICTS and (role or len(value) <= MOST_ITEMS or _holds_state(value, self._shared)):
+        elif type(value) in DICTS and (role or is_copied_dict(value)):
             link = DictLink(value, copy.copy(value))
             link.role = role
-        elif isinstance(value, nn.Module) or (
-            not isinstance(value, dict) and _holds_state(value, self._shared) and hasattr(value, "__dict__")
-        ):
-            twin = (
-                object.__new__(type(value))
-                if isinstance(value, nn.Module | torch.optim.Optimizer)
-                else copy.copy(value)
-            )
+        elif (stand_in := self._stand_in(value)) is not None:
+            link = self._links[id(value)] = Link(value, stand_in)
+            return link
+        elif is_copied_object(value, self._shared, is_hook=within in HOOKS):
+            twin = object.__new__(type(value)) if is_plain(value) else copy.copy(value)
             owner = self._links[id(value)] = Link(value, twin)
             link = DictLink(vars(value), vars(twin))
             link.role = "attributes"
@@ -136,8 +138,9 @@ class Mirror:
         link.sync(self)
         return link
 
-    def _link_tensor(self, value: Tensor, is_weight: bool) -> Link:
+    def _link_tensor(self, value: Tensor, within: str) -> Link:
         link: Link
+        is_weight = isinstance(value, nn.Parameter) or within == BUFFERS
         at_home = value.device == self._home
         if not is_weight and (value.layout != torch.strided or (not at_home and value.nbytes > _MOST_STRAY_BYTES)):
             link = Link(value, value.to(self.device) if at_home else value)
@@ -149,14 +152,16 @@ class Mirror:
             if is_weight or (value.is_leaf and value.requires_grad):
                 link, self._weights = WeightLink(value, twin), None
             else:
-                link = ValueLink(value, twin)
-                link.versions = (version(value), version(twin))
+                always = within == "attributes" and value.is_leaf and value.nbytes <= _MOST_STRAY_BYTES
+                link = ValueLink(value, twin, always)
                 self._hot.add(link)
         self._links[id(value)] = link
         return link
 
     def _link_whole(self, value: nn.Module) -> Link:
-        link = self._links[id(value)] = WholeLink(value, clone(value).to(self.device))
+        link = self._links[id(value)] = WholeLink(value, clone(value))
+        if getattr(value, "device", self._home) == self._home:
+            link.twin.to(self.device)
         pairs = zip(chain(value.parameters(), value.buffers()), chain(link.twin.parameters(), link.twin.buffers()))
         link.children = [self._links.setdefault(id(source), WeightLink(source, twin)) for source, twin in pairs]
         link.children += [
@@ -214,27 +219,25 @@ class Mirror:
         with torch.inference_mode(False):
             for link in links:
                 source, twin = link.source, link.twin
-                if source.shape != twin.shape or source.dtype != twin.dtype or source.is_sparse:
-                    twin.data = source.data.to(twin.device, copy=True)
-                elif source.device == self._home:
+                if source.shape != twin.shape or source.dtype != twin.dtype or source.layout != torch.strided:
+                    if not source.is_sparse_csr:
+                        twin.data = source.data.to(twin.device, copy=True)
+                else:
                     sources.append(source.data)
                     twins.append(twin.data)
-                else:
-                    twin.data.copy_(source.data)
                 if only is None and twin.is_leaf and source.is_leaf:
                     twin.requires_grad = source.requires_grad
-                    if source.requires_grad and len(hooks := gradient_hooks(source)) > link.hooks:
-                        for hook in islice(hooks, link.hooks, None):
-                            twin.register_hook(hook)
-                        link.hooks = len(hooks)
-            copy_all(twins, moved(sources, self.device))
+                    if source.requires_grad:
+                        link.follow_hooks()
+            copy_all(twins, moved(sources, twins))
 
     def collect(self) -> None:
         """Add to the primary's lists and dicts what the follower has added to its own."""
         if not alike(_values(self._twins), self._given):
             self._thaw()
+        self.overruled = []
         for link in list(self._hot):
-            if isinstance(link, ListLink) or (isinstance(link, DictLink) and link.changed()):
+            if isinstance(link, ListLink | ValueLink) or (isinstance(link, DictLink) and link.changed()):
                 link.collect(self)
 
     def brought_home(self, value: Any) -> Any:
@@ -254,18 +257,3 @@ def _items(dicts: list[dict[Any, Any]]) -> list[Any]:
     """Keys too, since pruning renames a parameter and keeps the tensor."""
     filled = list(filter(None, dicts))
     return [*chain.from_iterable(map(dict.keys, filled)), *_values(filled)]
-
-
-def _holds_state(value: Any, shared: tuple[type, ...], depth: int = 4) -> bool:
-    """Whether there are modules or tensors near the top of `value`. Of a large dict, only weights count."""
-    if isinstance(value, Tensor | nn.Module):
-        return True
-    if not depth or isinstance(value, shared):
-        return False
-    if isinstance(value, dict) and len(value) > MOST_ITEMS:
-        return any(isinstance(part, nn.Module | nn.Parameter) for part in next(iter(value.items())))
-    if isinstance(value, dict):
-        parts: Iterable[Any] = value.values()
-    else:
-        parts = value[:8] if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-    return any(type(part) not in _ATOMS and _holds_state(part, shared, depth - 1) for part in parts)

@@ -23,7 +23,7 @@ from lightning_dpx.gradients.replica import Replica, current
 from lightning_dpx.modes import curvature
 from lightning_dpx.modes.resume import Bookmark
 from lightning_dpx.patching import replaced
-from lightning_dpx.timing.timeline import Timeline
+from lightning_dpx.timing.timeline import Timeline, phase
 
 if TYPE_CHECKING:
     from lightning_dpx.strategy import DPXStrategy
@@ -62,6 +62,7 @@ class Mode:
         #: The global batch of the first training loader, if it has one size.
         self.global_batch: int | None = None
         self._optimizers: list[Any] = []
+        self._adopted = self.cleanup.enter_context(ExitStack())
         self._steps = 0
         self._updating = self._updated = False
         self._announced = False
@@ -94,13 +95,15 @@ class Mode:
 
     def start(self) -> None:
         """Once there are optimizers."""
-        if not self.fitting:
-            return
-        self._optimizers = self.strategy.all_optimizers
-        self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
-        if not self.module.automatic_optimization:
-            for optimizer in (*self.strategy.all_optimizers, *inside.lightning_optimizers(self.strategy)):
-                self.cleanup.enter_context(replaced(optimizer, "step", self._stepping_through_mode(optimizer)))
+        if self.fitting:
+            self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
+
+    def _adopt_optimizers(self) -> None:
+        self._optimizers, self._tracked = self.strategy.all_optimizers, -1
+        self._adopted.close()
+        if self.fitting and not self.module.automatic_optimization:
+            for optimizer in (*self._optimizers, *inside.lightning_optimizers(self.strategy)):
+                self._adopted.enter_context(replaced(optimizer, "step", self._stepping_through_mode(optimizer)))
 
     def _stepping_through_mode(self, optimizer: Any) -> Callable[..., Any]:
         step = optimizer.step
@@ -165,7 +168,7 @@ class Mode:
         self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
         if self.second_order:
             warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")  # we break that cycle
-        self._optimizers, self._tracked = self.strategy.all_optimizers, -1
+        self._tracked = -1
         return self.bookmark.begin_epoch()
 
     def transferred(self, batch: Any) -> None:
@@ -186,6 +189,8 @@ class Mode:
         self.passes.track(parameters)
 
     def _begin_step(self, name: str, everyone: Iterable[Passes]) -> None:
+        if self._optimizers is not self.strategy.all_optimizers:
+            self._adopt_optimizers()
         optimized = 0
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -203,6 +208,7 @@ class Mode:
             passes.replica.begin_step(self._steps)
             passes.begin_step(opens)
             passes.automatic, passes.window_size, passes.closes_window = automatic, size, closes
+            passes.training = name == "training_step"
             passes.second_order = self.second_order and name == "training_step"
 
     def _precision(self, name: str) -> AbstractContextManager[Any]:
@@ -246,7 +252,7 @@ class Mode:
             return step(closure)
         self._updating = True
         try:
-            with self._twice_differentiable():
+            with self._twice_differentiable(), _AS_IT_IS if self.passes.automatic else phase["optimizer"]:
                 return self._update(optimizer, step, closure)
         finally:
             self._updating, self._updated = False, True
@@ -257,7 +263,8 @@ class Mode:
         return step(closure and partial(self._run_closure, closure))
 
     def _run_closure(self, closure: Closure) -> Any:
-        return self.end_closure(closure())
+        with _AS_IT_IS if self.passes.automatic else phase["forward"]:
+            return self.end_closure(closure())
 
     # The strategy's view of other replicas
 

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
-from lightning_dpx._private.metrics import set_step_value
+from lightning_dpx._private.metrics import Interceptor, set_step_value
 from lightning_dpx._private.modules import is_compiled
 from lightning_dpx.gradients.group import Alone
 from lightning_dpx.gradients.joints import Reach
@@ -28,7 +30,12 @@ T = TypeVar("T")
 
 class Crew:
     def __init__(
-        self, primary: pl.LightningModule, passes: Passes, devices: Sequence[torch.device], cleanup: ExitStack
+        self,
+        primary: pl.LightningModule,
+        passes: Passes,
+        devices: Sequence[torch.device],
+        stand_in: Callable[[int, Any], Any],
+        cleanup: ExitStack,
     ) -> None:
         if any(map(is_compiled, primary.modules())):
             raise ValueError(
@@ -36,10 +43,14 @@ class Crew:
                 ' Use `DPXStrategy(mode="ddp")`, or do without `torch.compile`.'
             )
         self.followers = []
-        for device in devices[1:]:
+        for rank, device in enumerate(devices[1:], 1):
             replica = Replica(device)
             replica.hooks_run_everywhere = False
-            self.followers.append(Follower(primary, Passes(replica, Reducer(replica.group), summed=passes.summed)))
+            own = Passes(replica, Reducer(replica.group), summed=passes.summed)
+            self.followers.append(Follower(primary, own, partial(stand_in, rank), self._compute))
+        self._interceptor = Interceptor(
+            lambda metric, name, run, _: self._compute(metric, run) if name == "compute" else run()
+        )
         self.passes = [passes, *(follower.passes for follower in self.followers)]
         for each in self.passes:
             each.bookkeeping = "gather"
@@ -48,6 +59,7 @@ class Crew:
             cleanup.enter_context(sharing_cores(len(devices)))
         self.team = Team(devices)
         cleanup.callback(self.team.close)
+        self._warned_of: set[str] = set()
         self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}
         if len(set(devices)) < len(devices):
             cleanup.enter_context(replaced(torch, "get_rng_state", self._alone_with(torch.get_rng_state)))
@@ -105,8 +117,36 @@ class Crew:
             for follower in self.followers[: active - 1]:
                 follower.refresh(weights)
 
-    def collect(self, counts: Sequence[int]) -> None:
+    def watching_metrics(self) -> ExitStack:
+        """For the length of a step, have the primary's `compute` calls wait for the followers' updates."""
+        return self._interceptor.watching(self.followers[0].metrics)
+
+    def _compute(self, metric: Any, run: Callable[[], Any]) -> Any:
+        """A metric's `compute` inside a step covers every replica's updates so far, as it does in DDP."""
+        replica = current.replica
+        if replica is None or not replica.has_peers or not getattr(metric, "sync_on_compute", True):
+            return run()
+        doing = f"`{type(metric).__name__}.compute`"
+        replica.group.meet(doing)
+        if replica.group.rank:
+            return move_data_to_device(replica.group.meet(doing)[0], replica.device)
+        self._replay_metrics(replica.counts)
+        return replica.group.meet(doing, run())[0]
+
+    def collect(self, counts: Sequence[int], evaluating: bool = False) -> None:
         """Bring the followers' appends and metric updates to the user's module, in replica order."""
+        for follower in self.followers[: len(counts) - 1]:
+            follower.mirror.collect()
+            for name in follower.mirror.overruled if evaluating else ():
+                if name not in self._warned_of:
+                    self._warned_of.add(name)
+                    rank_zero_warn(
+                        f"Your step assigns `self.{name}`, and in DP only the first replica's value is kept. If it adds"
+                        " up over samples, use `self.log`, a torchmetrics metric or a list instead."
+                    )
+        self._replay_metrics(counts)
+
+    def _replay_metrics(self, counts: Sequence[int]) -> None:
         values: dict[int, tuple[Any, list[Any], list[float]]] = {}
         for follower, samples in zip(self.followers, counts[1:]):
 
@@ -116,7 +156,6 @@ class Crew:
                     seen.append(value.detach())
                     weights.append(samples if own else counts[0])
 
-            follower.mirror.collect()
             follower.replay_metrics(note)
         for metric, seen, weights in values.values():
             if len({value.shape for value in seen}) == 1:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_dpx._private import loops
 from lightning_dpx._private import trainer as inside
-from lightning_dpx._private.metrics import synced_in_one_message
+from lightning_dpx._private.metrics import forget_computed, metrics_in, synced_in_one_message
 from lightning_dpx._private.modules import shared_state
 from lightning_dpx.batching.randomness import Streams
 from lightning_dpx.batching.seat import Seat
@@ -102,6 +102,7 @@ class DDP(Replicated):
 
     def start(self) -> None:
         super().start()
+        self._hooks_transfer = inside.overrides_transfer(self.trainer)
         self._buffers = Buffers(self.module, self.world, on_host=self.device.type == "cpu" and self.fitting)
         if self._compressor and self.fitting:
             self._compressor.load_state_dict(self.bookmark.loaded.get(self.options.compression or "", []), self.device)
@@ -123,7 +124,7 @@ class DDP(Replicated):
 
     def pack(self) -> Any:
         assert self._buffers is not None
-        changed = self._buffers.changed() if self.trainer.training else []
+        changed = self._buffers.news() if self.trainer.training else None
         flags = self._sigterm, self._stopping.wanted, self._logs_late
         return self.journal.pack(), changed, self.streams.shared_checksum(), *flags
 
@@ -133,7 +134,8 @@ class DDP(Replicated):
         self._had_logs = self.journal.unpack(
             loops.active_results(self.trainer), list(logs), weights, self.passes.summed
         )
-        self._buffers.note_changed(set().union(*changed))
+        if self.trainer.training:
+            self._buffers.hear(changed)
         self._anyone_logs_late |= any(late)
         if len(set(checksums)) > 1:
             self.streams.realign(lambda states: self.world.copy_from(0, states))
@@ -162,7 +164,7 @@ class DDP(Replicated):
         assert self._buffers is not None
         batches = super().begin_batch(tree)
         self.journal.samples = self.counts[self.world.rank]
-        self.streams.switch(own=True)
+        self.streams.switch(own=self._hooks_transfer or not self.trainer.training)
         if self.trainer.training:
             self.replica.counts = self.passes.all_counts = self.counts
             if self.options.ddp.get("broadcast_buffers", True):
@@ -171,6 +173,7 @@ class DDP(Replicated):
                 muted, self._take_back = leaving_no_trace(self.trainer, inside.wants_sync_batchnorm(self.strategy))
                 self._batch.enter_context(muted)
         elif not all(self.counts):
+            self._batch.callback(forget_computed, metrics_in([self.module]))
             # A rank with no samples sits this batch out, and the others' collective calls go on without it.
             if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(self.counts) if samples)):
                 self.replica.group = self.passes.reducer.group = group
@@ -180,6 +183,19 @@ class DDP(Replicated):
         else:
             self.replica.counts = self.counts
         return batches
+
+    def transferred(self, batch: Any) -> None:
+        if self.trainer.training and not self.replica.stepping:
+            self.streams.switch(own=False)
+
+    def _track(self, parameters: list[Tensor]) -> None:
+        if self.trainer.training and (known := set(self.passes.parameters)):
+            self.world.copy_from(0, [parameter for parameter in parameters if parameter not in known])
+        super()._track(parameters)
+
+    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.streams.switch(own=True)
+        return super().step(name, args, kwargs)
 
     def end_batch(self) -> None:
         self._batch.close()
@@ -248,6 +264,9 @@ class DDP(Replicated):
 
     def settle_stopping(self) -> None:
         self._stopping.settle()
+
+    def skip_rest_of_epoch(self) -> None:
+        self._stopping.require_all("`on_train_batch_start` returned -1")
 
     def end_epoch(self) -> None:
         self._confer("the end of an epoch's training")

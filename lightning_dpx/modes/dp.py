@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.autograd import EngineCall, version
+from lightning_dpx._private.modules import running_hook
 from lightning_dpx.batching.randomness import derived_seed, generator_of
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients import drift
+from lightning_dpx.gradients.joints import reach
 from lightning_dpx.gradients.replica import current
 from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes.base import Closure, Official
@@ -37,22 +39,23 @@ class DP(Replicated):
         self.seat = Seat(len(self.devices), range(len(self.devices)))
         self.journal = ThreadJournal()
         self._crew: Crew | None = None
-        self._scattered = False
+        self._scattered = self._hooks_may_edit = False
         self._versions: list[int] | None = None
         self._batch_before_hooks: Any = None
         self._losses: list[Tensor | None] = []
         self._returned_loss: Tensor | None = None
         super().open()
         self.replica.hooks_run_everywhere = False
+        self._updates = Updates(lambda: self.crew, self.passes, lambda: self.strategy.all_optimizers)
+        self.passes.inspect_hook = self._refuse_loss_in_hook
 
     @property
     def crew(self) -> Crew:
         """Built at the first batch, when hooks such as `on_fit_start` have finished the module."""
         if self._crew is None:
-            self._crew = Crew(self.module, self.passes, self.devices, self.cleanup)
+            self._crew = Crew(self.module, self.passes, self.devices, self._updates.stand_in, self.cleanup)
             # Threads that draw from one generator repeat their draws only if they always run in the same order.
             self._crew.team.take_turns = torch.are_deterministic_algorithms_enabled()
-            self._updates = Updates(self._crew, lambda: self.strategy.all_optimizers)
             self._seed_devices()
             if scaler := getattr(self.strategy.precision_plugin, "scaler", None):
                 scaler.scale(torch.zeros((), device=self.device))  # it sets itself up on first use, with no lock
@@ -89,7 +92,8 @@ class DP(Replicated):
         return restored
 
     def begin_evaluation(self) -> None:
-        self._versions = None
+        stage = "predict" if self.trainer.predicting else "test" if self.trainer.testing else "validation"
+        self._versions, self._hooks_may_edit = None, self._user_has(f"on_{stage}_batch_start")
 
     def begin_batch(self, tree: Any) -> list[Any]:
         batches = super().begin_batch(tree)
@@ -119,9 +123,23 @@ class DP(Replicated):
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and self.batches and not self._scattered:
             self.scatter(0)
-            owners = [self.module, *(c for c in self.trainer.callbacks if not inside.is_built_in(c))]  # type: ignore[attr-defined]
-            if any(is_overridden("on_train_batch_start", owner) for owner in owners):
+            if self._user_has("on_train_batch_start"):
                 self._batch_before_hooks = _imprint(batch)
+
+    def _user_has(self, hook: str) -> bool:
+        callbacks = (c for c in self.trainer.callbacks if not inside.is_built_in(c))  # type: ignore[attr-defined]
+        return any(is_overridden(hook, owner) for owner in (self.module, *callbacks))
+
+    def _refuse_loss_in_hook(self, call: EngineCall) -> None:
+        hook = running_hook(self.module)
+        if hook in ("on_after_backward", "on_before_optimizer_step") and is_overridden(hook, self.module):
+            seen = reach(call.outputs)
+            if seen.of_data and any(self.passes.position(leaf) is not None for leaf in seen.leaves):
+                raise RuntimeError(
+                    f"`{hook}` runs the model and calls `backward`, but in DP a hook runs once and sees one shard. Make"
+                    " that pass in `training_step`, under manual optimization. If its data is not the batch, put it"
+                    " under `with lightning_dpx.local():`."
+                )
 
     def on_train_batch_start(self, batch: Any) -> None:
         before, self._batch_before_hooks = self._batch_before_hooks, None
@@ -140,12 +158,12 @@ class DP(Replicated):
         self.crew.track(parameters)
 
     def _refresh(self) -> None:
-        """Evaluation copies the weights for its first batch, and again only if something has edited them."""
+        """Evaluation copies the weights for its first batch, and again only if something may have edited them."""
         if self.trainer.training:
             self.crew.refresh(len(self.batches))
             return
         versions = self.crew.followers[0].mirror.weight_versions()
-        stale = versions != self._versions
+        stale = versions != self._versions or self._hooks_may_edit
         self.crew.refresh(len(self.devices) if stale else len(self.batches), weights=stale)
         self._versions = versions
 
@@ -185,9 +203,10 @@ class DP(Replicated):
         self.journal.open(len(self.batches))
         # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
         with self._twice_differentiable(), self._precision(name):
-            outputs = crew.run(work, self._active)
+            with crew.watching_metrics():
+                outputs = crew.run(work, self._active)
             with phase["gather"]:
-                crew.collect(self._active)
+                crew.collect(self._active, evaluating=not training)
                 self.journal.close(self.module, self.device)
         self._end_step(name, outputs)
         if not training:
@@ -288,7 +307,7 @@ class DP(Replicated):
             return value
         if what == "schedulers":
             return [replace(config, scheduler=SchedulerView(config.scheduler)) for config in value]
-        return self._updates.views(rank)
+        return [self._updates.stand_in(rank, optimizer) for optimizer in self.strategy.all_optimizers]
 
 
 def _imprint(batch: Any) -> tuple[list[Any], list[tuple[int, int]]]:

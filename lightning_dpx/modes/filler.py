@@ -12,7 +12,7 @@ from lightning_dpx._private.modules import OWN_ATTRIBUTES, is_batch_norm, is_nor
 
 
 def _muted(metric: Any, name: str, run: Callable[[], Any], call: Any) -> Any:
-    if name == "reset":
+    if name in ("reset", "compute"):
         return run()
     with state_kept(metric):
         return run() if name == "forward" else None

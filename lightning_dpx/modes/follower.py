@@ -19,9 +19,13 @@ _NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger, Profil
 
 
 class Follower:
-    def __init__(self, primary: pl.LightningModule, passes: Passes) -> None:
+    def __init__(
+        self, primary: pl.LightningModule, passes: Passes, stand_in: Callable[[Any], Any], compute: Callable[..., Any]
+    ) -> None:
+        """`stand_in` gives what replaces an optimizer or a scheduler, and `compute` answers a metric's `compute`."""
+        self._compute = compute
         self.passes, self.replica, self.device = passes, passes.replica, passes.replica.device
-        self.mirror = Mirror(primary, primary.device, self.device, _NEVER_COPIED)
+        self.mirror = Mirror(primary, primary.device, self.device, _NEVER_COPIED, stand_in)
         self.module = self.replica.module = self.mirror.root
         #: Whether it has sat out a step, and so missed gradients that manual optimization may have kept.
         self.stale = False
@@ -44,6 +48,11 @@ class Follower:
                 self._originals.update({id(b): a for a, b in pairs})
                 self._watched.enter_context(self._interceptor.watching(b for _, b in pairs))
 
+    @property
+    def metrics(self) -> list[Any]:
+        """The primary's metrics that this follower has twins of."""
+        return list(self._originals.values())
+
     def refresh_gradients(self, parameters: list[Tensor]) -> None:
         """Follow what hooks have done to the primary's `.grad` between steps, and catch up on missed steps."""
         targets, sources = [], []
@@ -59,6 +68,8 @@ class Follower:
         self.stale = False
 
     def _record(self, metric: Any, name: str, run: Callable[[], Any], call: Any) -> Any:
+        if name == "compute":
+            return self._compute(self._originals[id(metric)], run)
         if name == "reset":
             within = set(map(id, metric.modules()))
             self._metric_calls = [entry for entry in self._metric_calls if id(entry[0]) not in within]
@@ -83,13 +94,13 @@ class Follower:
             for part in parts:
                 note_value(part, step_value(part), True)
         for twin in {id(twin): twin for twin, _, _ in calls}.values():
-            twin.reset()
+            type(twin).reset(twin)
 
 
 class OptimizerView:
     """A follower's stand-in for one of the primary's optimizers: the follower's parameters, and no state."""
 
-    def __init__(self, optimizer: Any, mirror: Mirror, step: Callable[[Any], Any]) -> None:
+    def __init__(self, optimizer: Any, mirror: Callable[[], Mirror], step: Callable[[Any], Any]) -> None:
         self._optimizer, self._mirror, self._step = optimizer, mirror, step
 
     @property  # type: ignore[misc]
@@ -103,7 +114,7 @@ class OptimizerView:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups
-        return [{**group, "params": [self._mirror.twin_of(p) for p in group["params"]]} for group in groups]
+        return [{**group, "params": [self._mirror().twin_of(p) for p in group["params"]]} for group in groups]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
@@ -116,7 +127,7 @@ class OptimizerView:
 
     @contextmanager
     def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
-        with self._mirror.root.toggled_optimizer(self):
+        with self._mirror().root.toggled_optimizer(self):
             yield
 
     def __getattr__(self, name: str) -> Any:

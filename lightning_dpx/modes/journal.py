@@ -85,14 +85,15 @@ class ThreadJournal(Journal):
 
 
 class ProcessJournal(Journal):
-    """Each rank accumulates its own values with no communication. Step values that the user wants synchronized ride
-    in the next header, and epoch values are merged in one message, whatever keys each rank has."""
+    """Each rank accumulates its own values with no communication. Step values ride in the next header, and
+    epoch values are merged in one message, whatever keys each rank has."""
 
     spans_processes = True
 
     def __init__(self, group: Group, module: torch.nn.Module, device: torch.device) -> None:
         super().__init__()
         self._group, self._module, self._device = group, module, device
+        self.on_host = device.type == "cpu"
         #: For each key: its entry, and whether its value covers all ranks rather than being rank 0's.
         self._entries: dict[str, tuple[Any, bool]] = {}
         self._unsent: dict[str | None, tuple[Tensor, float]] = {}
@@ -110,8 +111,8 @@ class ProcessJournal(Journal):
             return
         key = results.store(entry)
         if key not in self._entries:
-            self._entries[key] = (entry.label, entry.synced or self.samples is not None)
-        if is_number and entry.synced and entry.options["on_step"]:
+            self._entries[key] = (entry.label, entry.synced or (self.samples is not None and not entry.rank_zero_only))
+        if is_number and entry.options["on_step"] and not entry.rank_zero_only:
             self._unsent[key] = (entry.value, float(entry.batch_size or 0))
 
     def offer_loss(self, loss: Tensor | None) -> None:
@@ -126,9 +127,12 @@ class ProcessJournal(Journal):
     def pack(self) -> list[tuple[Any, float | None, float]]:
         """On CUDA only the keys go in the header, since reading a value would wait for the device."""
         self._sent, self._unsent = self._unsent, {}
-        on_host = self._device.type == "cpu"
         return [
-            (key and self._numbers.get(key, (key, self._entries[key][0])), float(value) if on_host else None, weight)
+            (
+                key and self._numbers.get(key, (key, self._entries[key][0])),
+                float(value) if self.on_host else None,
+                weight,
+            )
             for key, (value, weight) in self._sent.items()
         ]
 
@@ -142,15 +146,16 @@ class ProcessJournal(Journal):
                     self._labels.append(name)
                 key = name[0] if isinstance(name, tuple) else None if name is None else self._labels[name][0]
                 table.setdefault(key, {})[rank] = (value, loss_weights[rank] if key is None else weight)
-        rows = self._device_rows(list(table)) if table and self._device.type != "cpu" else None
-        for column, (key, cells) in enumerate(table.items()):
-            values = [value if rows is None else rows[rank, column] for rank, (value, _) in cells.items()]
-            weights = [weight for _, weight in cells.values()]
-            label = None if key is None else self._labels[self._numbers[key]][1]
-            reduction = label[2]["reduce_fx"] if label else "sum" if summed else "mean"
+        labels = {key: None if key is None else self._labels[self._numbers[key]][1] for key in table}
+        ways = {key: label[2]["reduce_fx"] if label else "sum" if summed else "mean" for key, label in labels.items()}
+        if table and not self.on_host:
+            merged = self._merge_on_device(table, ways)
+        else:
+            merged = [combine(ways[key], *zip(*cells.values())) for key, cells in table.items()]
+        for (key, label), number in zip(labels.items(), merged):
             own = self._sent.get(key)
             dtype = torch.promote_types(own[0].dtype if own else self._module.dtype, torch.float32)  # type: ignore[arg-type]
-            value = torch.as_tensor(combine(reduction, values, weights), dtype=dtype, device=self._device)
+            value = torch.as_tensor(number, dtype=dtype, device=self._device)
             if key and label:
                 self._entries.setdefault(key, (label, True))
                 results.set_step_value(results.ensure(Entry(label[0], label[1], value, label[2], 1, False)), value)
@@ -159,13 +164,23 @@ class ProcessJournal(Journal):
         self._sent = {}
         return any(key is not None for key in table)
 
-    def _device_rows(self, keys: list[str | None]) -> Tensor:
-        rows = torch.zeros(self._group.size, len(keys), dtype=torch.float64, device=self._device)
-        for column, key in enumerate(keys):
-            if key in self._sent:
-                rows[self._group.rank, column] = self._sent[key][0]
+    def _merge_on_device(self, table: dict[Any, dict[int, tuple[Any, float]]], ways: dict[Any, str]) -> list[Tensor]:
+        """Each rank fills its row of a table with its weighted values, and the table is summed."""
+        rank = self._group.rank
+        rows = torch.zeros(self._group.size, len(table), dtype=torch.float64, device=self._device)
+        weights = [{r: w for r, (_, w) in cells.items() if w} or {min(cells): 1.0} for cells in table.values()]
+        for column, (key, weight) in enumerate(zip(table, weights)):
+            if rank in weight:
+                share = weight[rank] / sum(weight.values()) if ways[key] == "mean" else 1
+                rows[rank, column].copy_(self._sent[key][0].detach().double() * share, non_blocking=True)
         self._group.sum([rows])
-        return rows
+        sums = rows.sum(0)
+        return [
+            sums[column]
+            if way in ("mean", "sum")
+            else combine(way, [rows[r, column] for r in weight], [1] * len(weight))
+            for column, (way, weight) in enumerate(zip(ways.values(), weights))
+        ]
 
     def settle_epoch(self, results: Results) -> None:
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}

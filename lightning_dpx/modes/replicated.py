@@ -98,6 +98,9 @@ class Replicated(Mode):
     def settle_stopping(self) -> None:
         """After hooks that may have set `trainer.should_stop`."""
 
+    def skip_rest_of_epoch(self) -> None:
+        """A hook has ended the epoch before this batch's step."""
+
     def end_epoch(self) -> None:
         """After a training epoch's last batch."""
 

@@ -5,7 +5,7 @@ import lightning.pytorch as pl
 from lightning_dpx._private.trainer import default_store
 from lightning_dpx.timing.mail import within
 
-_PATIENCE_S = 2.0
+_PATIENCE_S, _LONG_PATIENCE_S = 2.0, 10.0
 
 
 class Stopping:
@@ -32,11 +32,20 @@ class Stopping:
         self._agreed &= self._trainer.should_stop
         if self._agreed or not self._trainer.should_stop:
             return
-        store, key = self._store, f"dpx/stopping/{self._run}/{self._chances}"
-        store.add(f"{key}/ranks", 1)
-        within(_PATIENCE_S, lambda: store.add(f"{key}/ranks", 0) == self._size)
-        proposal = "now" if store.add(f"{key}/ranks", 0) == self._size else "later"
-        if store.compare_set(f"{key}/decision", "", proposal) == b"now":
+        if self._all_come(_PATIENCE_S):
             self.agree()
         else:
             self._trainer.should_stop, self._deferred = False, True
+
+    def require_all(self, what: str) -> None:
+        """For a way out that cannot be put off."""
+        if not self._all_come(_LONG_PATIENCE_S, "/skip"):
+            raise RuntimeError(f"{what} on only some ranks. Decide from `batch_idx` or from a gathered value.")
+
+    def _all_come(self, patience_s: float, purpose: str = "") -> bool:
+        """The first rank to tire of waiting answers for all, so that a latecomer cannot answer otherwise."""
+        store, key = self._store, f"dpx/stopping/{self._run}/{self._chances}{purpose}"
+        store.add(f"{key}/ranks", 1)
+        within(patience_s, lambda: store.add(f"{key}/ranks", 0) == self._size)
+        proposal = "all" if store.add(f"{key}/ranks", 0) == self._size else "some"
+        return store.compare_set(f"{key}/answer", "", proposal) == b"all"

@@ -7,16 +7,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_dpx._private.autograd import EngineCall
 from lightning_dpx.gradients import drift
 from lightning_dpx.gradients.group import Alone
 from lightning_dpx.gradients.joints import reach
+from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.gradients.replica import Claim
 from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes.base import Closure
 from lightning_dpx.modes.crew import Crew
-from lightning_dpx.modes.follower import OptimizerView
+from lightning_dpx.modes.follower import OptimizerView, SchedulerView
 from lightning_dpx.modes.replicated import with_value
 from lightning_dpx.timing.timeline import phase
 
@@ -25,8 +28,8 @@ _NOTHING = torch.zeros((), requires_grad=True, device="cpu")
 
 
 class Updates:
-    def __init__(self, crew: Crew, optimizers: Callable[[], list[Any]]) -> None:
-        self._crew, self._primary, self._optimizers = crew, crew.passes[0], optimizers
+    def __init__(self, crew: Callable[[], Crew], primary: Passes, optimizers: Callable[[], list[Any]]) -> None:
+        self._get_crew, self._primary, self._optimizers = crew, primary, optimizers
         #: Whether to compare the replicas' gradients at this step, if they may be local.
         self.checks_gradients = False
         self._views: dict[tuple[int, int], OptimizerView] = {}
@@ -35,13 +38,23 @@ class Updates:
         self._losses: list[Any] = []
         self._loss: Any = None
 
-    def views(self, rank: int) -> list[OptimizerView]:
-        """What a follower gets for the optimizers."""
-        for optimizer in self._optimizers():
-            if (rank, id(optimizer)) not in self._views:
-                mirror, step = self._crew.followers[rank - 1].mirror, partial(self._follow, rank, optimizer)
-                self._views[rank, id(optimizer)] = OptimizerView(optimizer, mirror, step)
-        return [self._views[rank, id(optimizer)] for optimizer in self._optimizers()]
+    @property
+    def _crew(self) -> Crew:
+        return self._get_crew()
+
+    def stand_in(self, rank: int, value: Any) -> Any:
+        """What a follower gets for one of the Trainer's optimizers or for its scheduler; None for anything else."""
+        if isinstance(value, LRScheduler | ReduceLROnPlateau):
+            return self.stand_in(rank, value.optimizer) and SchedulerView(value)
+        optimizer = value.optimizer if isinstance(value, LightningOptimizer) else value
+        if not any(optimizer is known for known in self._optimizers()):
+            return None
+        if (rank, id(optimizer)) not in self._views:
+            step = partial(self._follow, rank, optimizer)
+            self._views[rank, id(optimizer)] = OptimizerView(
+                optimizer, lambda: self._crew.followers[rank - 1].mirror, step
+            )
+        return self._views[rank, id(optimizer)]
 
     def lead(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
         """The primary's `optimizer.step` under manual optimization, while the followers are inside theirs."""
@@ -56,7 +69,8 @@ class Updates:
 
         def everywhere() -> Any:
             refresh()
-            self._losses = crew.run(lambda rank: closures[rank](), counts)
+            with phase["forward"]:
+                self._losses = crew.run(lambda rank: closures[rank](), counts)
             self._loss = with_value(self._losses[0], crew.global_loss(self._losses, counts))
             return self._loss
 

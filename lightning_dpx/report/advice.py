@@ -17,6 +17,8 @@ _COMPRESSION_SPEED = {
     ("bf16", "cuda"): 1e8,
     ("powersgd", "cuda"): 1e7,
 }
+# A smaller message takes its time in latency, which compression does not shorten.
+_WORTH_COMPRESSING_BYTES = 1e6
 _FACTOR = 4
 
 
@@ -85,7 +87,7 @@ def _input(costs: Costs) -> Iterator[Remedy]:
 def _communication(costs: Costs) -> Iterator[Remedy]:
     yield from _accumulate(costs)
     settings, traffic = costs.settings, costs.report.get("communication", {})
-    if settings.get("can_compress"):
+    if settings.get("can_compress") and traffic.get("bytes", 0) >= _WORTH_COMPRESSING_BYTES:
         exposed = costs.phases["communication"]
         for name, saved in (("bf16", (traffic["hidden_ms"] + exposed) / 2), ("powersgd", exposed)):
             gain = _saving(costs, min(saved, exposed) - traffic["bytes"] / _COMPRESSION_SPEED[name, settings["device"]])
@@ -119,7 +121,7 @@ def _overhead(costs: Costs) -> Iterator[Remedy]:
     else:
         yield _larger_batch(costs)
     if costs.in_threads:
-        gain = costs.step / (costs.scalable + costs.fixed + costs.phases["communication"])
+        gain = _saving(costs, costs.step - costs.scalable - costs.fixed - costs.phases["communication"])
         yield Remedy('Use `mode="ddp"`, whose processes do not share the GIL', gain, {"mode": "ddp"}, "up to")
 
 

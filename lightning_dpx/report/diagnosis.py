@@ -67,7 +67,7 @@ def _message(kind: str, costs: Costs, cost: float) -> str:
         clauses.append(
             f"{_ASIDES[longest]} took {number(asides[longest])} s, more than the {number(training_s)} s of training"
         )
-    share = f"{cost / costs.step:.0%} of each {number(costs.step)} ms step"
+    share = f"{min(1, cost / costs.step):.0%} of each {number(costs.step)} ms step"
     cause = _cause_in_words(kind, costs, share)
     if (speedup := costs.speedup) is not None:
         cause = f"{costs.devices} devices run at an estimated {speedup:.1f}× the speed of one, and {cause}"

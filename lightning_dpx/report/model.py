@@ -58,7 +58,7 @@ def find(path: Path) -> Path:
     if not path.is_dir():
         return path
     near = [place for place in (path / FILE_NAME, path / "dpx" / FILE_NAME) if place.is_file()]
-    if not (found := near or list(path.rglob(f"dpx/{FILE_NAME}"))):
+    if not (found := near or list(path.rglob(f"dpx/{FILE_NAME}")) or list(path.rglob(FILE_NAME))):
         raise ReportError(f"{path} holds no {FILE_NAME}. Train with DPXStrategy or PhaseMonitor, and with a logger.")
     return max(found, key=lambda place: place.stat().st_mtime)
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dpx._private.modules import tree_unflatten
 from lightning_dpx.spreading.rows import Layout
 
 
@@ -36,4 +35,4 @@ class Results:
                 pieces += [whole[end:start], part]
                 end = start + len(part)
             leaves.append(torch.cat([*pieces, whole[end:]]) if pieces else whole)
-        return tree_unflatten(leaves, self._layout.structure)
+        return self._layout.build(leaves)

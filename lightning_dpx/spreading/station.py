@@ -17,12 +17,20 @@ def on(device: torch.device, value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda tensor: tensor.to(device), allow_frozen=True)
 
 
+def _stamp(tensors: list[Tensor]) -> bytes:
+    """Changes when the tensors do. Fused optimizers and edits through `.data` leave a tensor's version as it was, so
+    its values are summed too: all of them, or a million spread over a larger tensor."""
+    dense = [t.detach() for t in tensors if t.layout == torch.strided and t.is_floating_point()]
+    sums = [t.reshape(-1)[:: 1 + t.numel() // 2**20].sum(dtype=torch.float64).to(dense[0].device) for t in dense]
+    return repr(([(id(t), version(t)) for t in tensors], torch.stack(sums).tolist() if sums else [])).encode()
+
+
 class Station:
     def __init__(self, fn: Callable[..., Any], resident: Mapping[str, Any], device: torch.device) -> None:
         self._fn, self._resident, self.device = fn, resident, device
-        self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self._copies: dict[int, tuple[Tensor, bytes, Tensor]] = {}
         self._mirror: Mirror | None = None
-        self._versions: list[int] = []
+        self._stamp = b""
         self._streams: list[Any] = []
 
     def prepare(self, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
@@ -33,9 +41,9 @@ class Station:
             if tensor.device == self.device or (tensor.requires_grad and torch.is_grad_enabled()):
                 return tensor.to(self.device)
             kept = copies.get(id(tensor))
-            if kept is None or kept[1] != version(tensor):
+            if kept is None or kept[1] != _stamp([tensor]):
                 with torch.inference_mode(False):
-                    kept = (tensor, version(tensor), tensor.detach().to(self.device))
+                    kept = (tensor, _stamp([tensor]), tensor.detach().to(self.device))
             self._copies[id(tensor)] = kept
             return kept[2]
 
@@ -46,16 +54,17 @@ class Station:
         module = getattr(self._fn, "__self__", self._fn)
         if not isinstance(module, nn.Module):
             return self._fn
-        home = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), self.device)
+        state = [*module.parameters(), *module.buffers()]
+        home = state[0].device if state else self.device
         if home == self.device:
             return self._fn
+        stamp = _stamp(state)
         if self._mirror is None:
-            self._mirror = Mirror(module, home, self.device)
-            self._versions = self._mirror.weight_versions()
+            self._mirror, self._stamp = Mirror(module, home, self.device), stamp
         self._mirror.refresh_state()
-        if self._versions != (versions := self._mirror.weight_versions()):
+        if self._stamp != stamp:
             self._mirror.refresh_weights()
-            self._versions = versions
+            self._stamp = stamp
         twin = self._mirror.root
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad and torch.is_grad_enabled()}
         if module is not self._fn:
@@ -84,5 +93,6 @@ class Station:
                 yield partial(torch.cuda.stream, stream)
 
     def settle(self) -> None:
-        for stream in self._streams:
-            stream.synchronize()
+        if self.device.type == "cuda":
+            for stream in (*self._streams, torch.cuda.current_stream(self.device)):
+                stream.synchronize()

@@ -12,7 +12,8 @@ class DeviceClock:
         self._device = device
         self._cuda = cuda
         self._pool: list[Any] = []
-        self._idle_stream = cuda.Stream(device)
+        # Streams are lent from a small pool for each priority, and futures' callbacks keep the usual one busy.
+        self._idle_stream = cuda.Stream(device, priority=-1)
 
     def stamp(self) -> Any:
         """An event that is done when the work queued so far is."""

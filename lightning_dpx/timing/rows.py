@@ -5,7 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_dpx.report.phases import PHASES
-from lightning_dpx.timing.timeline import BACKWARD, COMMUNICATION, FORWARD, HVP, NAMES, OTHER, WAIT, Timing
+from lightning_dpx.timing.timeline import (
+    BACKWARD,
+    CHECKPOINT,
+    COMMUNICATION,
+    FORWARD,
+    HVP,
+    NAMES,
+    OTHER,
+    VALIDATION,
+    WAIT,
+    Timing,
+)
 
 #: A row holds the seconds of each of `NAMES`, the same on the host's clock, and then these.
 HOST = len(NAMES)
@@ -41,13 +52,24 @@ def attribute(rows: np.ndarray, threads: bool, sees_communication: bool) -> np.n
         if threads:
             handover = _among_threads(phases)
             rows[:, :, HANDOVER] = rows[:, :, HANDOVER] if offset else handover
-        elif sees_communication:
+            continue
+        _excuse(phases, rows[:, :, offset + VALIDATION] + rows[:, :, offset + CHECKPOINT])
+        if sees_communication:
             # The last rank to arrive waits for nobody, so its time in messages is what they cost.
             blocked = phases[:, :, COMMUNICATION] + phases[:, :, WAIT]
             phases[:, :, COMMUNICATION] = blocked.min(0)
             phases[:, :, WAIT] = blocked - blocked.min(0)
     rows[:, :, HIDDEN] = rows[:, :, HIDDEN].min(0)
     return rows
+
+
+def _excuse(phases: np.ndarray, aside: np.ndarray) -> None:
+    """Waiting for a rank that is still validating or saving is not part of the step."""
+    excused = aside.max(0) - aside
+    for blocked in (WAIT, COMMUNICATION):
+        taken = np.minimum(phases[:, :, blocked], excused)
+        phases[:, :, blocked] -= taken
+        excused -= taken
 
 
 def _among_threads(phases: np.ndarray) -> np.ndarray:
@@ -60,7 +82,7 @@ def _among_threads(phases: np.ndarray) -> np.ndarray:
     room = np.maximum(step - phases[0].sum(-1), 0)
     phases[:, :, COMPUTE] = compute * np.minimum(1, room / np.maximum(compute.sum(-1), 1e-12))[..., None]
     idle = np.maximum(room - phases[:, :, COMPUTE].sum(-1), 0)
-    phases[:, :, COMMUNICATION] = np.minimum(idle, summing)
+    phases[:, :, COMMUNICATION] = np.minimum(idle.min(0), summing)
     idle -= phases[:, :, COMMUNICATION]
     # Time in which even the slowest replica was idle went into passing work between threads.
     handover = idle.min(0)

@@ -156,6 +156,7 @@ def test_the_users_loader_is_left_alone_and_the_trainer_shows_a_plain_one(mode):
         trainer.fit_loop.max_epochs = 4
         trainer.fit(module, loader)
         assert vars(loader) == before and trainer.train_dataloader.dataset is loader.dataset
+        assert trainer.train_dataloader.batch_sampler.batch_size == 8
         sizes = [len(batch[0]) for batch in trainer.train_dataloader]
         return module.state_dict(), trainer.global_step, len(trainer.train_dataloader), sizes
 

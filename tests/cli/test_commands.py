@@ -42,6 +42,8 @@ def test_compare_shows_changes_and_gates_on_time_per_sample(capsys):
     assert ["data", "2.00", "5.00", "+3.00", "+150%"] in [line.split() for line in output.splitlines()]
     assert "global batches differ" not in output
     assert main(["compare", "a.json", "twice.json", "--fail-slower", "0"]) == 0
+    write_json(recorded({"forward": 1}, steps=3), "short.json")
+    assert main(["compare", "a.json", "short.json", "--fail-slower", "0"]) == 2
     assert "global batches differ (32 and 64)" in capsys.readouterr().out
 
 
@@ -85,9 +87,14 @@ class Fussy(Net):
             raise KeyError("planted")
         return self.loss(batch)
 
+    def configure_optimizers(self):
+        cycle = torch.optim.lr_scheduler.OneCycleLR(super().configure_optimizers(), 0.1, total_steps=4)
+        return [cycle.optimizer], [{"scheduler": cycle, "interval": "step"}]
+
 print("noise")
 trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=DPXStrategy(), max_epochs=1, precision=64,
                      logger=CSVLogger("mine"), callbacks=[pl.callbacks.ModelCheckpoint("saved")])
+print(trainer.checkpoint_callback.dirpath)
 try:
     trainer.fit(Fussy(), torch.utils.data.DataLoader(samples(32), 4))
 finally:

@@ -48,3 +48,29 @@ def test_powersgds_state_survives_a_checkpoint():
 def test_powersgd_with_loss_scaling_is_refused():
     options = {"dpx": {"compression": "powersgd"}, "precision": None, "plugins": MixedPrecision("16-mixed", "cpu")}
     fails(lambda on: on.fit(wide(), **options), "ddp", "powersgd", "bf16-mixed")
+
+
+def test_powersgd_recovers_from_a_nan_and_takes_mixed_types_on_a_machine_with_a_gpu():
+    class Skipping(Net):
+        skipped = 0
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (float("nan") if self.global_step == 12 else 1) + self.single.sum() * 0
+
+        def on_before_optimizer_step(self, optimizer):
+            if not self.net[0].weight.grad.isfinite().all():
+                self.skipped += 1
+                optimizer.zero_grad()
+
+        def on_train_start(self):
+            self.single.data = self.single.data.float()
+            torch.cuda.is_available = lambda: True
+            torch.cuda.manual_seed_all = lambda seed: pytest.fail("The hook reseeded the GPUs.")
+
+    def job(on):
+        module = Skipping(wide().net)
+        module.single, module.empty = nn.Parameter(torch.ones(30, 30)), nn.Parameter(torch.ones(0))
+        on.fit(module, dpx={"compression": "powersgd"}, max_epochs=6)
+        return module.skipped
+
+    assert run(job, "ddp") == [1, 1]

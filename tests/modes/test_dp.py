@@ -1,8 +1,10 @@
 """What is particular to replicas that are threads."""
 
 import threading
+import warnings
 from collections import defaultdict
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
@@ -183,5 +185,79 @@ def test_a_mirror_on_another_device_holds_nothing_of_the_primarys():
 
 def test_tensors_move_in_flat_pieces_and_keep_their_shapes():
     tensors = [torch.ones(2, 3), torch.ones(4, dtype=torch.int64), torch.ones(()), torch.ones(0)]
-    arrived = moved(tensors, torch.device("meta"))
+    arrived = moved(tensors, [torch.ones(1, device="meta")] * 4)
     assert [(t.shape, t.dtype, t.device.type) for t in arrived] == [(t.shape, t.dtype, "meta") for t in tensors]
+
+
+def test_plain_objects_change_once_in_a_step_and_hook_objects_keep_their_replicas_values():
+    class Annealer:
+        def __init__(self):
+            self.value = 1.0
+
+    class Catcher:
+        def __call__(self, module, x, y):
+            self.output = y
+
+    class Annealed(Net):
+        def __init__(self, rate=1.0):
+            super().__init__()
+            self.save_hyperparameters()
+            self.annealer, self.catcher, self.shift = Annealer(), Catcher(), torch.zeros(5)
+            self.net[0].register_forward_hook(self.catcher)
+            self.handle = self.net[0].weight.register_hook(lambda gradient: gradient * 0)
+
+        def on_train_batch_end(self, *args):
+            self.shift.data += 0.1
+            if self.global_step == 2:
+                self.handle.remove()
+
+        def training_step(self, batch, batch_idx):
+            self.annealer.value *= 0.9
+            self.hparams.rate *= 0.9
+            loss = self.loss([batch[0] + self.shift, batch[1]]) + self.catcher.output.square().mean()
+            return loss * self.annealer.value * self.hparams.rate
+
+    same_as_one_device(lambda on: on.fit(Annealed()), "dp", 3)
+
+
+def test_results_that_evaluation_stores_reach_the_users_module():
+    class Storing(Net):
+        def __init__(self):
+            super().__init__()
+            self.by_id, self.nested, self.grown, self.rows, self.count = {}, {}, [], torch.zeros(11), 0
+
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.net[2].bias.data.fill_(batch_idx + len(self.grown) // 11)
+
+        def validation_step(self, batch, batch_idx):
+            scores = self.net(batch[0])[:, 0]
+            self.by_id.update(zip(batch[2].tolist(), scores.tolist()))
+            self.nested.setdefault("val", {}).setdefault("ids", []).extend(batch[2].tolist())
+            self.grown = [*self.grown, *batch[2].tolist()]
+            self.rows[batch[2]] = scores.float()
+            self.count += len(scores)
+
+    def job(on):
+        module = Storing()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                on.trainer().validate(module, on.loader(samples(11)))
+        assert on.plain != any("self.count" in str(warning.message) for warning in caught)
+        return module.by_id, module.nested, module.grown, module.rows
+
+    same_as_one_device(job, "dp")
+
+
+@pytest.mark.parametrize("mode", ["dp", "ddp"])
+def test_the_module_can_be_pickled_from_a_hook(mode):
+    def job(on):
+        saving = pl.callbacks.LambdaCallback(
+            on_train_epoch_end=lambda t, module: torch.save(module, f"{t.global_rank}.pt")
+        )
+        on.fit(Net(), callbacks=[saving])
+        return torch.load(
+            f"{torch.distributed.get_rank() if on.mode == 'ddp' else 0}.pt", weights_only=False
+        ).state_dict()
+
+    same_as_one_device(job, mode)

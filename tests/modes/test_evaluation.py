@@ -293,3 +293,109 @@ def test_a_datamodule_with_transfer_hooks(mode):
         return module.state_dict(), trainer.test(module, data, verbose=False)
 
     same_as_one_device(job, mode, tolerance=1e-6)
+
+
+@both_modes
+@pytest.mark.parametrize("count", [1, 9])
+def test_metrics_over_several_epochs_with_an_idle_rank_and_compute_inside_the_step(mode, count):
+    class Running(Net):
+        def __init__(self):
+            super().__init__()
+            self.total, self.by_name = torchmetrics.SumMetric(), {"train": torchmetrics.SumMetric()}
+
+        def training_step(self, batch, batch_idx):
+            self.by_name["train"].update(batch[2])
+            self.log("so_far", self.by_name["train"].compute(), on_step=False, on_epoch=True)
+            return self.loss(batch)
+
+        def validation_step(self, batch, batch_idx):
+            self.total.update(batch[2] + 1)
+            self.log("total", self.total)
+
+    def job(on):
+        trainer = on.trainer(max_epochs=3)
+        trainer.fit(Running(), on.loader(samples(25)), on.loader(samples(count)))
+        return {key: value.item() for key, value in trainer.callback_metrics.items()}
+
+    same_as_one_device(job, mode, tolerance=1e-3)
+
+
+@both_modes
+def test_a_scheduler_that_watches_a_plain_training_value(mode):
+    class Plateau(Net):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := self.loss(batch))
+            return loss
+
+        def configure_optimizers(self):
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                super().configure_optimizers(), factor=0.5, patience=0
+            )
+            return {"optimizer": scheduler.optimizer, "lr_scheduler": scheduler, "monitor": "loss"}
+
+    same_as_one_device(lambda on: on.fit(Plateau(), max_epochs=8), mode)
+
+
+def test_step_values_merge_alike_by_the_path_that_gpus_take():
+    class Stepwise(Net):
+        def on_train_start(self):
+            if runner := getattr(self.trainer.strategy, "runner", None):
+                runner.journal.on_host = False
+
+        def training_step(self, batch, batch_idx):
+            for how in ("mean", "sum", "min", "max"):
+                self.log(how, getattr(batch[2].double(), how)(), reduce_fx=how)
+            return self.loss(batch)
+
+    def job(on):
+        trainer = on.trainer()
+        trainer.fit(Stepwise(), on.loader(samples()))
+        return trainer.callback_metrics
+
+    same_as_one_device(job, "ddp", 3)
+
+
+def test_an_idle_rank_when_the_process_group_is_bound_to_a_device():
+    class Bound(Scored):
+        def on_validation_start(self):
+            if torch.distributed.is_initialized():
+                torch.distributed.group.WORLD.bound_device_id = torch.device("cpu", 0)
+
+    same_as_one_device(lambda on: on.trainer().validate(Bound(), on.loader(samples(9))), "ddp", tolerance=1e-6)
+
+
+@both_modes
+def test_saliency_in_predict_is_each_samples_own(mode):
+    class Salient(Net):
+        @torch.enable_grad()
+        def predict_step(self, batch, batch_idx):
+            self.net(x := batch[0].clone().requires_grad_()).sum().backward()
+            return x.grad
+
+    def job(on):
+        trainer = on.trainer(inference_mode=False)
+        maps = trainer.predict(Salient(), on.loader(samples(9)))
+        return trainer.strategy.broadcast(maps and torch.cat(maps))
+
+    same_as_one_device(job, mode)
+
+
+@both_modes
+def test_sparse_expanded_and_growing_buffers(mode):
+    class Buffered(Scored):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("graph", torch.eye(3).to_sparse())
+            self.register_buffer("ones", torch.ones(1, dtype=torch.int64).expand(4, 3))
+            self.register_buffer("cache", None, persistent=False)
+
+        def training_step(self, batch, batch_idx):
+            if (needed := int(batch[2].max())) > 12 and (self.cache is None or needed > len(self.cache)):
+                self.cache = torch.arange(needed)
+            return self.loss(batch)
+
+    def job(on):
+        on.fit(module := Buffered(), on.loader(samples()), on.loader(samples(9)))
+        return module.net.state_dict()
+
+    same_as_one_device(job, mode)

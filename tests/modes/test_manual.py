@@ -161,7 +161,43 @@ def test_an_adversarial_attack_inside_an_automatic_step(mode):
     class Attacked(Net):
         def training_step(self, batch, batch_idx):
             x = batch[0].clone().requires_grad_()
-            self.loss([x, batch[1]]).backward()
+            self.loss([x, batch[1]], reduction="sum").backward()
             return self.loss([batch[0] + x.grad, batch[1]])
 
     same_as_one_device(lambda on: on.fit(Attacked(), on.loader(samples(25))), mode, 3)
+
+
+@both_modes
+def test_a_backward_pass_made_in_two_parts(mode):
+    class Chunked(Manual):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            hidden = self.net[:2](batch[0])
+            cut = hidden.detach().requires_grad_()
+            self.manual_backward(F.cross_entropy(self.net[2](cut), batch[1]))
+            hidden.backward(cut.grad)
+            self.optimizers().step()
+
+    same_as_one_device(lambda on: on.fit(Chunked()), mode, 3)
+
+
+@both_modes
+def test_an_optimizer_and_a_scheduler_kept_as_attributes_and_replaced_midway(mode):
+    class Keeping(Manual):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.current_epoch == 0 and batch_idx == 2:
+                self.net[2] = nn.Linear(8, 3).double()
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+        def training_step(self, batch, batch_idx):
+            self.optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizer.step()
+            self.scheduler.step()
+
+        def configure_optimizers(self):
+            self.optimizer = super().configure_optimizers()
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.8)
+            return self.optimizer
+
+    same_as_one_device(lambda on: on.fit(Keeping()), mode)

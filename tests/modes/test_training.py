@@ -349,3 +349,37 @@ def test_replicas_draw_their_own_noise_and_a_deterministic_run_repeats(mode):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     noise = [value for _, values in first for value in values]
     assert len(set(noise)) == len(noise) > 40
+
+
+@both_modes
+def test_what_a_hook_adds_to_accumulating_gradients_counts_once(mode):
+    class Sparsified(Net):
+        def on_after_backward(self):
+            self.net[0].weight.grad += 0.1 * self.net[0].weight.detach().sign()
+            (0.1 * self.net[2].weight.square().sum()).backward()
+
+    same_as_one_device(lambda on: on.fit(Sparsified(), on.loader(samples(32)), accumulate_grad_batches=2), mode)
+
+
+@both_modes
+def test_a_second_pass_over_the_batch_from_a_hook_raises(mode):
+    class Adversarial(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.batch = batch
+
+        def on_after_backward(self):
+            self.loss(self.batch).backward()
+
+    fails(lambda on: on.fit(Adversarial()), mode, "hook")
+
+
+def test_leaving_the_epoch_on_one_rank_raises_and_on_all_works():
+    class Leaving(Net):
+        ranks = (0, 1)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 and self.global_rank in self.ranks else None
+
+    same_as_one_device(lambda on: on.fit(Leaving()), "ddp")
+    Leaving.ranks = (1,)
+    fails(lambda on: on.fit(Leaving()), "ddp", "returned -1 on only some ranks", everywhere=False)

@@ -92,3 +92,8 @@ def test_any_times_give_one_sentence_and_sound_advice():
         assert all(remedy.gain > 1 for remedy in verdict.remedies)
         assert (verdict.rank is not None) == (verdict.kind == "straggler")
         assert verdict.kind != "compute" or (report.estimated_speedup or 2) > 1
+
+
+def test_a_dp_gpu_that_waits_for_a_slower_one_inside_the_sum_is_waiting():
+    verdict = recorded({"backward": 10, "communication": 31}, {"backward": 40}, mode="dp").verdict
+    assert (verdict.kind, verdict.rank) == ("straggler", 1)
