@@ -21,3 +21,10 @@ def pytest_sessionfinish(session, exitstatus):
     """tox runs the `alone` tests apart, and a selection such as `-k` may leave one of the two runs with nothing."""
     if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and "alone" in session.config.option.markexpr:
         session.exitstatus = pytest.ExitCode.OK
+
+
+def pytest_collection_modifyitems(items):
+    """With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last."""
+    items.sort(
+        key=lambda item: item.path.stem in ("test_functional", "test_optimizers") or item.name == "test_docstrings"
+    )

@@ -5,7 +5,7 @@ import logging
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import QUIET, Net, On, both_modes, fails, in_processes, mlp, python, run, same_as_one_device, samples
+from harness import QUIET, Net, On, both_modes, fails, mlp, python, run, same_as_one_device, samples
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos import BoringModel
 from torch import nn
@@ -176,11 +176,16 @@ def test_what_cannot_be_replicated_is_refused(mode):
 
 
 def test_the_fork_start_method():
-    def job():
-        return On("ddp", 2).fit(Net(), dpx={"start_method": "fork", "profile": True}, precision="64-true")
-
+    script = """
+import torch, lightning.pytorch as pl
+from harness import Net, On
+pl.seed_everything(0)
+torch.save(On("ddp", 2).fit(Net(), dpx={"start_method": "fork", "profile": True}), "weights.pt")
+"""
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
     (expected,) = run(lambda on: on.fit(Net()), "plain")
-    torch.testing.assert_close(*in_processes(job), expected, check_dtype=False, rtol=0, atol=1e-6)
+    torch.testing.assert_close(torch.load("weights.pt"), expected, check_dtype=False, rtol=0, atol=1e-6)
 
 
 def test_the_package_and_its_command_load_no_torch():

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from harness import ROOT
 
 PACKAGE = ROOT / "lightning_dpx"
@@ -66,7 +67,7 @@ def test_every_private_attribute_that_we_name_exists_upstream():
     for package, pattern in folders.items():
         for path in Path(import_module(package).__file__).parent.glob(pattern):
             upstream.update(re.findall(r"\b_[a-zA-Z]\w*", path.read_text(errors="replace")))
-    upstream.update(dir(import_module("torch")), dir(import_module("torch._C")))
+    upstream.update(dir(torch), dir(import_module("torch._C")), dir(torch.ones(1).requires_grad_().exp().grad_fn))
     for path in (PACKAGE / "_private").glob("*.py"):
         source = path.read_text()
         own = set(re.findall(r"(?:^|\n)(?:def |class )?(_\w+)|self\.(_\w+)(?::[^=\n]+)? =|def (_\w+)\(", source))

@@ -6,7 +6,8 @@ from lightning_dpx.spreading.rows import Probe
 _TRIVIAL_BYTES, _TRIVIAL_S = 1 << 20, 1e-3
 # The plain call is not tried if its scratch would exceed both this and twice its own input and result.
 _AFFORDABLE_BYTES = 32 << 20
-_ROUNDS, _MARGIN = 2, 0.9
+# Each way runs several times in a row, since a first call pays for cold threads and fresh memory.
+_SPREAD_CALLS, _PLAIN_CALLS, _MARGIN = 2, 4, 0.85
 
 
 class Race:
@@ -22,9 +23,9 @@ class Race:
             self.winner = False
 
     def next_spreads(self) -> bool:
-        return len(self._times[True]) <= len(self._times[False]) if self.winner is None else self.winner
+        return len(self._times[True]) < _SPREAD_CALLS if self.winner is None else self.winner
 
     def record(self, spread: bool, seconds_per_row: float) -> None:
         self._times[spread].append(seconds_per_row)
-        if len(self._times[False]) == _ROUNDS:
+        if len(self._times[False]) == _PLAIN_CALLS:
             self.winner = min(self._times[True]) < _MARGIN * min(self._times[False])

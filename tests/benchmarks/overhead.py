@@ -37,6 +37,7 @@ def _traceml_server():
 
 def _traceml():
     os.environ.update(TRACEML_AGGREGATOR_PORT=str(_PORT), TRACEML_ON_MISSING_AGGREGATOR="raise")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # it reports each step that its queue has no room for
     from traceml_ai.integrations import lightning
 
     lightning.init()
