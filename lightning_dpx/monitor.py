@@ -178,12 +178,12 @@ class _Run:
         assert self._runner is not None
         last_s, self._stepped_at = now - self._stepped_at, now
         wanted = steps in _SOLO_STEPS or (steps >= 16 and steps & (steps - 1) == 0 and last_s < _SHORT_STEP_S)
-        self._runner.take_turns(0.2 + 2 * len(self._timelines) * last_s if wanted else None)
+        self._runner.wish_for_turns(wanted)
 
     def finish(self, patience_s: float) -> None:
         self._cleanup.close()
         if self._runner is not None:
-            self._runner.take_turns(None)
+            self._runner.wish_for_turns(False)
             self._runner.attach(None)
         with _harmless():
             self._publish(self._recorder.pass_on(last=True, patience_s=patience_s), final=True)

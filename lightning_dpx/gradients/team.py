@@ -1,6 +1,7 @@
 """Persistent threads, one for each device, that run jobs side by side and can wait for each other safely."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,8 +31,9 @@ class Team:
         self.devices = list(devices)
         self.timelines: list[Timeline | None] = [None] * len(devices)
         self.take_turns = False
-        #: If set, turns are only a wish, and end after this many seconds of a job: the user's code may need its peers.
-        self.patience: float | None = None
+        # If set, turns are only a wish, and end after this many seconds of a job.
+        self._patience_s: float | None = None
+        self._longest_job_s = 0.0
         #: How many jobs have failed. Whatever a failed job left half done is void.
         self.failures = 0
         self._mutex = threading.Lock()
@@ -63,7 +65,8 @@ class Team:
                 results[rank] = job(rank)
 
         self._depth += 1
-        timer = threading.Timer(self.patience, self._end_turns) if self.take_turns and self.patience else None
+        began = time.perf_counter()
+        timer = threading.Timer(self._patience_s, self._end_turns) if self.take_turns and self._patience_s else None
         try:
             if timer:
                 timer.start()
@@ -83,6 +86,8 @@ class Team:
             if timer:
                 timer.cancel()
                 timer.join()
+        if self._patience_s is None:
+            self._longest_job_s = max(self._longest_job_s, time.perf_counter() - began)
         return [results[rank] for rank in range(size)]
 
     def wait(self, rank: int, ready: Callable[[], bool], doing: str) -> None:
@@ -97,9 +102,23 @@ class Team:
         with self._mutex:
             self._dispatch()
 
+    def wish_for_turns(self, wanted: bool) -> None:
+        """Until the next call, run one member at a time, or side by side if turns are not insisted on.
+
+        The user's code may need its peers, so the wish lapses in a job that takes far longer than turns explain. The
+        yardstick is the latest jobs that ran with no wish: one in which a wish lapsed includes the wait for that.
+        """
+        if self.take_turns and self._patience_s is None:
+            return
+        self.take_turns = wanted
+        if wanted:
+            self._patience_s = 0.2 + 2 * len(self.devices) * self._longest_job_s
+        else:
+            self._patience_s, self._longest_job_s = None, 0.0
+
     def insist_on_turns(self, rank: int) -> None:
         """From here on, run one member at a time. Returns once `rank` is the only one running."""
-        self.take_turns, self.patience = True, None
+        self.take_turns, self._patience_s = True, None
         if len(self._running) > 1:
             self.wait(rank, lambda: True, "its turn")
 
@@ -157,7 +176,7 @@ class Team:
 
     def _end_turns(self) -> None:
         with self._mutex:
-            if self.patience is not None:
+            if self._patience_s is not None:
                 self.take_turns = False
                 self._dispatch()
 

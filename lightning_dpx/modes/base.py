@@ -129,8 +129,8 @@ class Mode:
         """Give each follower in this process a timeline, or with None, take them away."""
         return []
 
-    def take_turns(self, patience_s: float | None) -> None:
-        """Have this process's replicas run one at a time, or with None, side by side again if they may."""
+    def wish_for_turns(self, wanted: bool) -> None:
+        """Have this process's replicas run one at a time, or side by side again, as far as they can."""
 
     @property
     def takes_turns(self) -> bool:

@@ -75,10 +75,8 @@ class DP(Replicated):
         self.crew.team.timelines = [None, *timelines] if timelines else [None] * len(self.devices)
         return timelines
 
-    def take_turns(self, patience_s: float | None) -> None:
-        team = self.crew.team
-        if not team.take_turns or team.patience is not None:
-            team.take_turns, team.patience = patience_s is not None, patience_s
+    def wish_for_turns(self, wanted: bool) -> None:
+        self.crew.team.wish_for_turns(wanted)
 
     @property
     def takes_turns(self) -> bool:

@@ -1,6 +1,7 @@
 """What is particular to replicas that are threads."""
 
 import threading
+import time
 import warnings
 from collections import defaultdict
 
@@ -30,6 +31,23 @@ def test_replicas_persist_and_run_side_by_side():
         return [len(set(column)) for column in zip(*seen)]
 
     assert run(job, "dp", 3) == [[3, 3, 3, 1]]
+
+
+@pytest.mark.parametrize("pause_s", [0, 1.5])
+def test_the_profiler_holds_up_replicas_that_need_each_other_only_briefly(pause_s):
+    """It has them take turns in some steps. Neither an earlier hold-up nor a pause between steps prolongs that."""
+    barrier = threading.Barrier(4)
+
+    class Meeting(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            time.sleep(pause_s * (batch_idx == 1))
+
+        def training_step(self, batch, batch_idx):
+            if self.trainer.num_devices > 1:
+                barrier.wait(10)
+            return self.loss(batch)
+
+    same_as_one_device(lambda on: on.fit(Meeting(), on.loader(samples(48)), dpx={"profile": True}), "dp", 4)
 
 
 @pytest.mark.parametrize("base", [Net, Manual])
