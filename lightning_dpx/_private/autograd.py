@@ -67,6 +67,11 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def result_shape(node: Node, position: int) -> list[int]:
+    """The shape of one result of the forward operation that made `node`."""
+    return node._input_metadata[position].shape
+
+
 def version(tensor: Tensor) -> int:
     """A count of in-place edits. Tensors made in inference mode keep none."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,7 +1,7 @@
 """The insides of the Trainer that the strategy and the monitor read or set."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -11,6 +11,7 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.data_connector import _worker_check
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.distributed import distributed_c10d
@@ -102,6 +103,24 @@ def is_built_in(callback: pl.Callback) -> bool:
     return type(callback).__module__.startswith(("lightning.", "lightning_dpx.")) and not isinstance(
         callback, LambdaCallback
     )
+
+
+@contextmanager
+def around_hooks(names: Collection[str], context: Callable[[str], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Have the module's hooks of these names run under `context(name)`, and likewise those of all callbacks."""
+
+    def within(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call_hook(trainer: pl.Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+            with context(hook_name) if hook_name in names else nullcontext():
+                return stock(trainer, hook_name, *args, **kwargs)
+
+        return call_hook
+
+    with (
+        replaced(call, "_call_callback_hooks", within(call._call_callback_hooks)),
+        replaced(call, "_call_lightning_module_hook", within(call._call_lightning_module_hook)),
+    ):
+        yield
 
 
 def closes_window(trainer: pl.Trainer) -> bool:

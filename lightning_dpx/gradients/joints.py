@@ -111,8 +111,7 @@ class Reach(NamedTuple):
     joints: list[tuple[int, bool, int]]
     #: Whether a reentrant checkpoint hides a part of the graph.
     hidden: bool
-    #: Whether a layer in it takes data, as opposed to a penalty on the weights alone.
-    of_data: bool
+    nodes: set[Any]
 
 
 def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
@@ -120,7 +119,7 @@ def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
     stack = [out.node if isinstance(out, GradientEdge) else out.grad_fn for out in outputs]
     seen = set(stack)
     last_use: dict[Tensor, float] = {out: 0 for out in outputs if isinstance(out, Tensor) and out.is_leaf}
-    joints, hidden, kinds = [], False, set()
+    joints, hidden = [], False
     while stack:
         if (node := stack.pop()) is None:
             continue
@@ -130,12 +129,11 @@ def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
                 joints.append(node.key)
                 if not through_joints:
                     continue
-        kinds.add(type(node))
         for child, _ in node.next_functions:
             if (leaf := getattr(child, "variable", None)) is not None:
                 last_use[leaf] = min(last_use.get(leaf, float("inf")), sequence_number(node))
             elif child not in seen:
                 seen.add(child)
                 stack.append(child)
-    of_data = any(kind.__name__.startswith(("Addmm", "Convolution", "Embedding", "NllLoss")) for kind in kinds)
-    return Reach(sorted(last_use, key=last_use.__getitem__, reverse=True), sorted(joints), hidden, of_data)
+    seen.discard(None)
+    return Reach(sorted(last_use, key=last_use.__getitem__, reverse=True), sorted(joints), hidden, seen)

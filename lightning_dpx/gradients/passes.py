@@ -86,7 +86,7 @@ class Passes:
         self.careful = False
         #: Called with each pass's graph, when it is time to look at one.
         self.inspect: Callable[[Reach], None] | None = None
-        #: Called with each `backward` that a hook makes.
+        #: Called before each pass that a hook makes, unless that is under `local`.
         self.inspect_hook: Callable[[EngineCall], None] | None = None
         self._positions: dict[Tensor, int] = {}
 
@@ -147,7 +147,7 @@ class Passes:
                         return self.run(call, loop=loop, seen=seen)
                 elif not call.accumulate_grad and (self.second_order or self._global_graph):
                     return self.run(call)
-            elif call.accumulate_grad and not self.replica.local_depth and self.inspect_hook is not None:
+            elif self.inspect_hook and (of_parameters or inside_torch_func()) and not self.replica.local_depth:
                 self.inspect_hook(call)
             self.went_local |= of_parameters or inside_torch_func()
             with self._own_thread():

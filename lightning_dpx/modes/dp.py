@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,14 +12,13 @@ from torch import Tensor
 
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.autograd import EngineCall, version
-from lightning_dpx._private.modules import running_hook
 from lightning_dpx.batching.randomness import derived_seed, generator_of
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients import drift
-from lightning_dpx.gradients.joints import reach
 from lightning_dpx.gradients.replica import current
 from lightning_dpx.gradients.window import take_gradients
+from lightning_dpx.modes import hook_guard
 from lightning_dpx.modes.base import Closure, Official
 from lightning_dpx.modes.crew import Crew
 from lightning_dpx.modes.follower import SchedulerView
@@ -47,7 +47,12 @@ class DP(Replicated):
         super().open()
         self.replica.hooks_run_everywhere = False
         self._updates = Updates(lambda: self.crew, self.passes, lambda: self.strategy.all_optimizers)
-        self.passes.inspect_hook = self._refuse_loss_in_hook
+
+    def start(self) -> None:
+        super().start()
+        self._hooks_see_batch = self._user_has("on_train_batch_start")
+        if self.fitting and (hooks := set(filter(self._user_has, hook_guard.HOOKS))):
+            self.cleanup.enter_context(inside.around_hooks(hooks, partial(hook_guard.watching, self.passes)))
 
     @property
     def crew(self) -> Crew:
@@ -121,23 +126,12 @@ class DP(Replicated):
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and self.batches and not self._scattered:
             self.scatter(0)
-            if self._user_has("on_train_batch_start"):
+            if self._hooks_see_batch:
                 self._batch_before_hooks = _imprint(batch)
 
     def _user_has(self, hook: str) -> bool:
         callbacks = (c for c in self.trainer.callbacks if not inside.is_built_in(c))  # type: ignore[attr-defined]
         return any(is_overridden(hook, owner) for owner in (self.module, *callbacks))
-
-    def _refuse_loss_in_hook(self, call: EngineCall) -> None:
-        hook = running_hook(self.module)
-        if hook in ("on_after_backward", "on_before_optimizer_step") and is_overridden(hook, self.module):
-            seen = reach(call.outputs)
-            if seen.of_data and any(self.passes.position(leaf) is not None for leaf in seen.leaves):
-                raise RuntimeError(
-                    f"`{hook}` runs the model and calls `backward`, but in DP a hook runs once and sees one shard. Make"
-                    " that pass in `training_step`, under manual optimization. If its data is not the batch, put it"
-                    " under `with lightning_dpx.local():`."
-                )
 
     def on_train_batch_start(self, batch: Any) -> None:
         before, self._batch_before_hooks = self._batch_before_hooks, None

@@ -361,18 +361,6 @@ def test_what_a_hook_adds_to_accumulating_gradients_counts_once(mode):
     same_as_one_device(lambda on: on.fit(Sparsified(), on.loader(samples(32)), accumulate_grad_batches=2), mode)
 
 
-@both_modes
-def test_a_second_pass_over_the_batch_from_a_hook_raises(mode):
-    class Adversarial(Net):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.batch = batch
-
-        def on_after_backward(self):
-            self.loss(self.batch).backward()
-
-    fails(lambda on: on.fit(Adversarial()), mode, "hook")
-
-
 def test_leaving_the_epoch_on_one_rank_raises_and_on_all_works():
     class Leaving(Net):
         ranks = (0, 1)

@@ -1,0 +1,122 @@
+"""Derivatives that hooks take between a step's forward pass and its update."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Manual, Net, both_modes, fails, same_as_one_device, samples
+
+from lightning_dpx import local
+from lightning_dpx.gradients.joints import reach
+from lightning_dpx.modes.hook_guard import takes_data
+
+HOOKS = ["on_before_backward", "on_after_backward", "on_before_optimizer_step"]
+
+
+def hooked(owner, hook, action, base=Net, **options):
+    """A job in which the module's or a callback's `hook` calls `action(module)`."""
+
+    class Keeping(base):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.batch = batch
+
+    callbacks = []
+    if owner == "module":
+        setattr(Keeping, hook, lambda self, *args, **kwargs: action(self))
+    else:
+        callbacks = [type("Acting", (pl.Callback,), {hook: lambda self, trainer, module, *args: action(module)})()]
+    return lambda on: on.fit(Keeping(), on.loader(samples(32)), callbacks=callbacks, **options)
+
+
+def by_backward(module):
+    (module.batch[0] @ module.net[0].weight.T).square().mean().backward()
+
+
+def by_grad(module):
+    weight = module.net[0].weight
+    (slope,) = torch.autograd.grad(module.loss(module.batch), weight)
+    weight.grad.data.add_(slope)
+
+
+def by_torch_func(module):
+    weight = module.net[0].weight
+    weight.grad += torch.func.grad(lambda w: (module.batch[0] @ w.T).square().mean())(weight.detach())
+
+
+def instead(module):
+    module.zero_grad()
+    module.loss(module.batch).backward()
+
+
+@both_modes
+@pytest.mark.parametrize("owner", ["module", "callback"])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_second_pass_over_the_batch_raises(mode, owner, hook):
+    fails(hooked(owner, hook, by_backward), mode, "hook")
+
+
+@pytest.mark.parametrize(
+    ("hook", "action", "base"),
+    [
+        ("on_after_backward", by_grad, Net),
+        ("on_after_backward", by_torch_func, Net),
+        ("on_before_optimizer_step", instead, Net),
+        ("configure_gradient_clipping", by_backward, Net),
+        ("on_after_backward", by_backward, Manual),
+        ("on_before_optimizer_step", by_backward, Manual),
+    ],
+)
+def test_in_dp_it_raises_however_it_reaches_the_gradients(hook, action, base):
+    fails(hooked("module", hook, action, base), "dp", f"`{hook}`", "local()")
+
+
+def penalty(module):
+    weight = module.net[2].weight
+    (0.1 * (weight @ weight.T - torch.eye(3)).square().sum()).backward()
+
+
+def look_and_restore(module):
+    kept = [p.grad if p.grad is None else p.grad.clone() for p in module.parameters()]
+    instead(module)
+    for parameter, gradient in zip(module.parameters(), kept):
+        parameter.grad = gradient
+
+
+def clamp_and_look(module):
+    module.net[0].weight.grad.clamp_(-0.01, 0.01)
+    torch.autograd.grad(module.loss(module.batch), module.net[0].weight)
+
+
+def replay(module):
+    with local():
+        module.loss(samples(5, seed=2)[:]).backward()
+
+
+@both_modes
+@pytest.mark.parametrize("owner", ["module", "callback"])
+@pytest.mark.parametrize("action", [penalty, look_and_restore, clamp_and_look, replay])
+def test_a_pass_that_does_not_train_on_a_shard_is_right(mode, owner, action):
+    same_as_one_device(hooked(owner, "on_after_backward", action, gradient_clip_val=0.5), mode)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda w, x: x @ w, True),
+        (lambda w, x: torch.einsum("bi,ij->bj", x, w), True),
+        (lambda w, x: x.clone().requires_grad_() @ w, True),
+        (lambda w, x: w[0] - x, True),
+        (lambda w, x: x[:, None] * w, True),
+        (lambda w, x: torch.cdist(x, w), True),
+        (lambda w, x: F.conv1d(x[:, None], w[:, None]), True),
+        (lambda w, x: F.embedding(x.argmax(1), w), True),
+        (lambda w, x: w[x.argmax(1)], True),
+        (lambda w, x: 0 + w.abs().sum() / 2 + (1 - w.norm()) ** 2, False),
+        (lambda w, x: torch.full((4, 4), 2.0) * (w - w.detach().flip(0)).square(), False),
+        (lambda w, x: F.mse_loss(F.normalize(w) @ w.T, torch.eye(4)), False),
+        (lambda w, x: torch.addmm(w[0], w, w.T) + torch.linalg.matrix_norm(w, 2), False),
+    ],
+)
+def test_data_is_told_from_a_penalty_on_the_weights(loss, expected):
+    weight = torch.randn(4, 4, requires_grad=True)
+    assert takes_data(reach([loss(weight, torch.randn(4, 4))]), lambda leaf: leaf is weight) == expected
