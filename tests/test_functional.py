@@ -195,3 +195,23 @@ def test_a_forked_child_gets_workers_of_its_own():
     doubled(torch.arange(6))
     assert in_processes(lambda: (doubled(torch.arange(6)).tolist(), doubled.close())[0]) == [[0, 2, 4, 6, 8, 10]]
     doubled.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    value: torch.Tensor
+    rest: object = None
+
+
+def test_any_dataclass_is_a_result():
+    x = torch.arange(9.0)
+    plain, sealed = parallelize(lambda x: (x, Sealed(x * 2, "note")), CPUS, chunk_size=2)(x)
+    assert torch.equal(plain, x) and torch.equal(sealed.value, x * 2) and sealed.rest == "note"
+
+
+def test_keywords_and_residents_reach_a_device_from_inside_frozen_dataclasses():
+    sealed = Sealed(torch.ones(1), [range(3), Sealed(torch.ones(2))])
+    keywords = Station(torch.add, {"kept": sealed}, torch.device("meta")).prepare({"passed": sealed}).keywords
+    for arrived in (keywords["kept"], keywords["passed"]):
+        assert arrived.value.is_meta and arrived.rest[1].value.is_meta and arrived.rest[0] == range(3)
+    assert not sealed.value.is_meta

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "lightning_dpx"
 
 #: Each part may import itself and those in earlier rows.
 LAYERS = [
-    {"patching", "report"},
+    {"patching", "nested", "report"},
     {"timing", "_private", "dashboard"},
     {"gradients"},
     {"batching", "optim", "options", "mirror"},

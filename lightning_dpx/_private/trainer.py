@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities import imports
+from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.callbacks import LambdaCallback
@@ -20,6 +21,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 from lightning_dpx.patching import replaced
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+#: What Lightning moves to a device: anything that has a method `to`.
+Movable = _TransferableDataType
 
 
 def is_interactive() -> bool:

@@ -15,7 +15,6 @@ from operator import is_
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import copy_all, version
@@ -24,6 +23,7 @@ from lightning_dpx._private.modules import BUFFERS, HOOKS
 from lightning_dpx.gradients.flat import moved
 from lightning_dpx.mirror.kinds import ATOMS, DICTS, is_copied_dict, is_copied_object, is_plain
 from lightning_dpx.mirror.links import MOST_ITEMS, DictLink, Link, ListLink, ValueLink, WeightLink, WholeLink, alike
+from lightning_dpx.nested import mapped
 
 # A larger tensor is copied only when its version changes. If it is not on the module's device, it is shared.
 _MOST_STRAY_BYTES = 1 << 20
@@ -244,9 +244,7 @@ class Mirror:
         """`value`, with every tensor that is on the follower's device moved to the primary's."""
         if self.device == self._home:
             return value
-        return apply_to_collection(
-            value, Tensor, lambda x: x.to(self._home) if x.device == self.device else x, allow_frozen=True
-        )
+        return mapped(value, Tensor, lambda x: x.to(self._home) if x.device == self.device else x)
 
 
 def _values(dicts: Iterable[dict[Any, Any]]) -> list[Any]:

@@ -25,6 +25,7 @@ from lightning_dpx.modes.follower import SchedulerView
 from lightning_dpx.modes.journal import ThreadJournal
 from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
 from lightning_dpx.modes.updates import Updates
+from lightning_dpx.nested import mapped
 from lightning_dpx.timing.timeline import Timeline, phase
 
 T = TypeVar("T")
@@ -142,7 +143,9 @@ class DP(Replicated):
             )
 
     def brought_home(self, value: T) -> T:
-        return value if len(set(self.devices)) == 1 else move_data_to_device(value, self.device)
+        if len(set(self.devices)) == 1:
+            return value
+        return mapped(value, inside.Movable, partial(move_data_to_device, device=self.device))
 
     # Steps
 

@@ -1,7 +1,7 @@
 """Cutting a call into rows, and finding out whether the function allows that."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -61,7 +61,10 @@ class _Fields(NamedTuple):
 
 def _opened(tree: Any) -> Any:
     def open_one(leaf: Any) -> Any:
-        return _Fields(type(leaf), _opened(vars(leaf))) if is_dataclass(leaf) and hasattr(leaf, "__dict__") else leaf
+        if not is_dataclass(leaf) or isinstance(leaf, type):
+            return leaf
+        values = {field.name: getattr(leaf, field.name) for field in fields(leaf)} | getattr(leaf, "__dict__", {})
+        return _Fields(type(leaf), _opened(values))
 
     return tree if isinstance(tree, Tensor) else tree_map(open_one, tree)
 
@@ -71,7 +74,8 @@ def _closed(tree: Any) -> Any:
         if not isinstance(leaf, _Fields):
             return leaf
         instance: Any = object.__new__(leaf.cls)
-        vars(instance).update(_closed(leaf.values))
+        for name, value in _closed(leaf.values).items():
+            object.__setattr__(instance, name, value)
         return instance
 
     return tree_map(close_one, tree, is_leaf=lambda node: isinstance(node, _Fields))

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import version
 from lightning_dpx.mirror import Mirror
+from lightning_dpx.nested import mapped
 
 
 def on(device: torch.device, value: Any) -> Any:
-    return apply_to_collection(value, Tensor, lambda tensor: tensor.to(device), allow_frozen=True)
+    return mapped(value, Tensor, lambda tensor: tensor.to(device))
 
 
 def _stamp(tensors: list[Tensor]) -> bytes:
@@ -47,7 +47,7 @@ class Station:
             self._copies[id(tensor)] = kept
             return kept[2]
 
-        resident = apply_to_collection(dict(self._resident), Tensor, stay, allow_frozen=True)
+        resident = mapped(dict(self._resident), Tensor, stay)
         return partial(self._function(), **resident, **on(self.device, dict(kwargs)))
 
     def _function(self) -> Callable[..., Any]:

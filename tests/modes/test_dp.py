@@ -4,6 +4,8 @@ import threading
 import time
 import warnings
 from collections import defaultdict
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_dpx.gradients.flat import moved
 from lightning_dpx.mirror import Mirror
+from lightning_dpx.modes.dp import DP
 
 
 def test_replicas_persist_and_run_side_by_side():
@@ -199,6 +202,18 @@ def test_a_mirror_on_another_device_holds_nothing_of_the_primarys():
     tensors = [*twin.parameters(), *twin.buffers(), twin.mask, twin.parts[0], twin.net[2].weight]
     assert {tensor.device.type for tensor in tensors} == {twin.device.type} == {"meta"}
     assert twin.parts[1][0] is twin.net
+
+
+def test_what_a_follower_has_made_comes_home_from_inside_frozen_dataclasses():
+    @dataclass(frozen=True)
+    class Output:
+        scores: torch.Tensor
+        rows: range
+
+    home, away, output = torch.device("meta"), torch.device("cpu"), Output(torch.ones(2), range(2))
+    mode = SimpleNamespace(devices=[home, away], device=home)
+    for (arrived,) in (Mirror(nn.Tanh(), home, away).brought_home([output]), DP.brought_home(mode, [output])):
+        assert arrived.scores.is_meta and arrived.rows == range(2)
 
 
 def test_tensors_move_in_flat_pieces_and_keep_their_shapes():
