@@ -1,6 +1,7 @@
 """Runs a job in real processes with a deadline, and compares it with plain Lightning on one device."""
 
 import faulthandler
+import itertools
 import logging
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import threading
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -72,10 +74,16 @@ class Raised:
     text: str
 
 
+# Below the range from which the system picks ports, and apart for each worker, so that nothing takes one meanwhile.
+_PORTS = range(20_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8, 32_000, 8)
+_ports = itertools.islice(itertools.cycle(_PORTS), os.getpid() % len(_PORTS), None)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port := next(_ports)))
+            return port
 
 
 def _child(job, environment, pipe, deadline):

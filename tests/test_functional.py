@@ -81,8 +81,10 @@ def test_memory_is_bounded():
     def job():
         import resource
 
+        similarity = parallelize(F.cosine_similarity, CPUS, {"x2": torch.randn(2048, 128)})
+        similarity(torch.randn(64, 1, 128), dim=2)  # what a process's first call pages in depends on the tests before
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        parallelize(F.cosine_similarity, CPUS, {"x2": torch.randn(2048, 128)})(torch.randn(1024, 1, 128), dim=2)
+        similarity(torch.randn(1024, 1, 128), dim=2)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
 
     assert in_processes(job)[0] < 120_000  # kB; the plain call makes tensors of a gigabyte
