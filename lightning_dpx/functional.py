@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_dpx.gradients.team import Team, sharing_cores
 from lightning_dpx.spreading import rows as r
 from lightning_dpx.spreading.race import Race
 from lightning_dpx.spreading.results import Results
-from lightning_dpx.spreading.station import Station, on
+from lightning_dpx.spreading.station import Station, on, stamp_of
 
 # The largest tensor of a chunk: on CPU it should stay in the cache, but outweigh the weights that each chunk reads.
 _CPU_CHUNK_BYTES = (2 << 20, 16 << 20)
@@ -186,7 +187,8 @@ class Parallel:
             self._end_team = weakref.finalize(self, self._team.close)
         chunks = self._chunks(rows, probe)
         waiting, results = iter(chunks), Results(probe.layout, rows, home)
-        functions = [station.prepare(kwargs) for station in self._stations]
+        stamp = cache(stamp_of)
+        functions = [station.prepare(kwargs, stamp) for station in self._stations]
         autocasts = [
             (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         ]

@@ -40,6 +40,11 @@ _CONTEXTS = {
 }
 
 
+def closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | None:
+    """The closure that an optimizer's `step` was called with. Some optimizers take a loss in its place."""
+    return kwargs.get("closure") or next(filter(callable, args[:1]), None)
+
+
 class Mode:
     """Runs one call of `fit`, `validate`, `test` or `predict`."""
 
@@ -110,7 +115,7 @@ class Mode:
 
         @wraps(step)
         def through(*args: Any, **kwargs: Any) -> Any:
-            closure = kwargs.get("closure") or next(filter(callable, args[:1]), None)
+            closure = closure_among(args, kwargs)
             if closure is None:
                 return self.update(optimizer, lambda _: step(*args, **kwargs), None)
             if "closure" in kwargs:

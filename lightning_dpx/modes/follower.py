@@ -14,6 +14,7 @@ from lightning_dpx._private.autograd import copy_all
 from lightning_dpx._private.metrics import METRICS, Interceptor, step_value
 from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.mirror import Mirror
+from lightning_dpx.modes.base import closure_among
 
 _NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger, Profiler)
 
@@ -123,7 +124,7 @@ class OptimizerView:
                     parameter.grad = None if set_to_none else torch.zeros_like(parameter.grad)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(kwargs.get("closure") or next(filter(callable, args[:1]), None))
+        return self._step(closure_among(args, kwargs))
 
     @contextmanager
     def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:

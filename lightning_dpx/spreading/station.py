@@ -17,7 +17,7 @@ def on(device: torch.device, value: Any) -> Any:
     return mapped(value, Tensor, lambda tensor: tensor.to(device))
 
 
-def _stamp(tensors: list[Tensor]) -> bytes:
+def stamp_of(*tensors: Tensor) -> bytes:
     """Changes when the tensors do. Fused optimizers and edits through `.data` leave a tensor's version as it was, so
     its values are summed too: all of them, or a million spread over a larger tensor."""
     dense = [t.detach() for t in tensors if t.layout == torch.strided and t.is_floating_point()]
@@ -33,24 +33,24 @@ class Station:
         self._stamp = b""
         self._streams: list[Any] = []
 
-    def prepare(self, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        """The function on this device, with its keywords. Only what has changed is copied again."""
+    def prepare(self, kwargs: Mapping[str, Any], stamp: Callable[..., bytes] = stamp_of) -> Callable[..., Any]:
+        """The function on this device, with its keywords. Only what `stamp` shows to have changed is copied again."""
         copies, self._copies = self._copies, {}
 
         def stay(tensor: Tensor) -> Tensor:
             if tensor.device == self.device or (tensor.requires_grad and torch.is_grad_enabled()):
                 return tensor.to(self.device)
-            kept = copies.get(id(tensor))
-            if kept is None or kept[1] != _stamp([tensor]):
+            kept, now = copies.get(id(tensor)), stamp(tensor)
+            if kept is None or kept[1] != now:
                 with torch.inference_mode(False):
-                    kept = (tensor, _stamp([tensor]), tensor.detach().to(self.device))
+                    kept = (tensor, now, tensor.detach().to(self.device))
             self._copies[id(tensor)] = kept
             return kept[2]
 
         resident = mapped(dict(self._resident), Tensor, stay)
-        return partial(self._function(), **resident, **on(self.device, dict(kwargs)))
+        return partial(self._function(stamp), **resident, **on(self.device, dict(kwargs)))
 
-    def _function(self) -> Callable[..., Any]:
+    def _function(self, stamp: Callable[..., bytes]) -> Callable[..., Any]:
         module = getattr(self._fn, "__self__", self._fn)
         if not isinstance(module, nn.Module):
             return self._fn
@@ -58,13 +58,13 @@ class Station:
         home = state[0].device if state else self.device
         if home == self.device:
             return self._fn
-        stamp = _stamp(state)
+        now = stamp(*state)
         if self._mirror is None:
-            self._mirror, self._stamp = Mirror(module, home, self.device), stamp
+            self._mirror, self._stamp = Mirror(module, home, self.device), now
         self._mirror.refresh_state()
-        if self._stamp != stamp:
+        if self._stamp != now:
             self._mirror.refresh_weights()
-            self._stamp = stamp
+            self._stamp = now
         twin = self._mirror.root
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad and torch.is_grad_enabled()}
         if module is not self._fn:
