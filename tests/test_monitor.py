@@ -204,9 +204,11 @@ def test_files_scalars_and_the_table(mode, capfd):
     assert tags <= set(next(csv.reader(Path("csv/lightning_logs/version_0/metrics.csv").read_text().splitlines())))
     assert capfd.readouterr().out.count(str(reports[0])) == 1
 
-    slices = [e for e in json.loads((folder / "dpx/trace.json").read_text())["traceEvents"] if e["ph"] == "X"]
+    events = json.loads((folder / "dpx/trace.json").read_text())["traceEvents"]
+    tracks = {(e["pid"], e["args"]["name"]): e["tid"] for e in events if e["name"] == "thread_name"}
+    assert len(set(tracks.values()) - {0}) == 4  # Perfetto puts every thread 0 on one track
     for rank in range(2):
-        own = [event for event in slices if (event["pid"], event["tid"]) == (rank, 0)]
+        own = [e for e in events if (e["ph"], e["pid"], e.get("tid")) == ("X", rank, tracks[rank, "phases"])]
         assert {event["args"]["step"] for event in own if event["name"] == "backward"} == set(range(40, 60))
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(own))
 

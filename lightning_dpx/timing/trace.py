@@ -57,14 +57,17 @@ def chrome_trace(ranks: dict[int, list[Traced]]) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     for rank, steps in ranks.items():
         events.append({"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}})
-        for track, title in enumerate(("phases", "hidden communication")):
+        phases, hidden = 2 * rank + 1, 2 * rank + 2  # Perfetto takes every thread 0 for the kernel's one idle thread
+        for track, title in ((phases, "phases"), (hidden, "hidden communication")):
             events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": track, "args": {"name": title}})
         for step in steps:
-            slices = [(0, NAMES[phase], start, end) for phase, start, end in step.spans if phase != IDLE]
-            for track, name, start, end in slices + [(1, "communication", start, end) for start, end in step.hidden]:
+            slices = [(phases, NAMES[phase], start, end) for phase, start, end in step.spans if phase != IDLE]
+            slices += [(hidden, "communication", start, end) for start, end in step.hidden]
+            for track, name, start, end in slices:
                 begin, finish = (round((moment - origin) * 1e6) for moment in (start, end))
                 place = {"pid": rank, "tid": track, "ts": begin, "dur": finish - begin}
-                events.append({"ph": "X", "name": name, **place, "args": {"step": step.number}})
+                if finish > begin:  # one of no length would be drawn inside its neighbour
+                    events.append({"ph": "X", "name": name, **place, "args": {"step": step.number}})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
