@@ -81,6 +81,10 @@ def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:
     return (tensor._backward_hooks or {}).values()
 
 
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))

@@ -38,6 +38,6 @@ def error(what: str) -> RuntimeError:
     return RuntimeError(
         f"The replicas' {what} differ, so each would be updated from its own shard. If the update comes from"
         " `torch.autograd.grad`, set `DPXStrategy(second_order=True)`, or take it from `lightning_dpx.grad`."
-        " `torch.func`, `local()` and hooks are never global. If the module edits its weights from data, base the"
-        " edit on `lightning_dpx.gather`."
+        " `torch.func`, `local()` and hooks are never global. If the module edits its weights from data, as"
+        " `Embedding(max_norm=...)` does, make that edit yourself, based on `lightning_dpx.gather`."
     )

@@ -145,7 +145,7 @@ class Passes:
                     ):
                         self._global_graph |= call.create_graph
                         return self.run(call, loop=loop, seen=seen)
-                elif not call.accumulate_grad and (self.second_order or self._global_graph):
+                elif not call.accumulate_grad and (self.second_order or self._global_graph or self.driver):
                     return self.run(call)
             elif self.inspect_hook and (of_parameters or inside_torch_func()) and not self.replica.local_depth:
                 self.inspect_hook(call)

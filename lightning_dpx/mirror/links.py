@@ -1,5 +1,6 @@
 """The ties between the primary's objects and their twins, one kind for each kind of object."""
 
+from functools import cached_property
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import gradient_hooks, version
-from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES
+from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES, tree_flatten
 
 if TYPE_CHECKING:
     from lightning_dpx.mirror.mirror import Mirror
@@ -78,6 +79,8 @@ class ValueLink(Link):
 class DictLink(Link):
     #: "attributes" for an object's `__dict__`, the name of one of `nn.Module`'s own dicts, or "" for the user's.
     role = ""
+    #: The class of the object whose attributes these are.
+    owner: type | None = None
 
     def __init__(self, source: Any, twin: Any) -> None:
         super().__init__(source, twin)
@@ -119,7 +122,8 @@ class DictLink(Link):
                 if not (self.role and (key.startswith("_") or callable(value))):
                     self.source[key] = mirror.brought_home(value)
             elif given is _ABSENT and isinstance(value, list | dict):
-                _merge(theirs, mirror.brought_home(value))
+                if not isinstance(getattr(self.owner, str(key), None), cached_property):
+                    _merge(theirs, mirror.brought_home(value))
             elif type(value) is type(theirs) is type(given) is list and alike(value[: len(given)][-1:], given[-1:]):
                 theirs.extend(mirror.brought_home(value[len(given) :]))  # as in `self.kept = self.kept + [...]`
             else:
@@ -132,7 +136,9 @@ class DictLink(Link):
 def _merge(theirs: Any, own: Any) -> None:
     """Join two containers that the primary and a follower have each made in this step."""
     if isinstance(theirs, list) and isinstance(own, list):
-        theirs.extend(own)
+        # One that lists the module's own parts has been built to be kept, and collects nothing.
+        if not any(isinstance(leaf, nn.Parameter | nn.Module) for leaf in tree_flatten(own[:1])[0]):
+            theirs.extend(own)
     elif isinstance(theirs, dict) and isinstance(own, dict):
         for key, value in own.items():
             if key in theirs:

@@ -125,7 +125,7 @@ class Mirror:
             twin = object.__new__(type(value)) if is_plain(value) else copy.copy(value)
             owner = self._links[id(value)] = Link(value, twin)
             link = DictLink(vars(value), vars(twin))
-            link.role = "attributes"
+            link.role, link.owner = "attributes", type(value)
             owner.children.append(link)
             self._hot.add(link)
             link.sync(self)

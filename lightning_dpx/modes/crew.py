@@ -117,6 +117,14 @@ class Crew:
             for follower in self.followers[: active - 1]:
                 follower.refresh(weights)
 
+    def catch_up(self, active: int) -> None:
+        """Inside a manual step, while the followers wait: pass on what a hook has done to gradients and weights."""
+        with phase["replicate"]:
+            for follower in self.followers[: active - 1]:
+                follower.stale = True
+                follower.refresh_gradients(self.passes[0].parameters)
+                follower.mirror.refresh_weights(set(self.passes[0].parameters))
+
     def watching_metrics(self) -> ExitStack:
         """For the length of a step, have the primary's `compute` calls wait for the followers' updates."""
         return self._interceptor.watching(self.followers[0].metrics)

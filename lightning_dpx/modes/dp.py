@@ -11,12 +11,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_dpx._private import trainer as inside
-from lightning_dpx._private.autograd import EngineCall, version
+from lightning_dpx._private.autograd import EngineCall, has_accumulation_hooks, version
 from lightning_dpx.batching.randomness import derived_seed, generator_of
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients import drift
-from lightning_dpx.gradients.replica import current
+from lightning_dpx.gradients.replica import Replica, current
 from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes import hook_guard
 from lightning_dpx.modes.base import Closure, Official
@@ -52,8 +52,13 @@ class DP(Replicated):
     def start(self) -> None:
         super().start()
         self._hooks_see_batch = self._user_has("on_train_batch_start")
-        if self.fitting and (hooks := set(filter(self._user_has, hook_guard.HOOKS))):
+        self._gradient_hooks = hooks = set(filter(self._user_has, hook_guard.HOOKS if self.fitting else ()))
+        self._updates.hooked = "on_before_optimizer_step" in hooks
+        if hooks:
             self.cleanup.enter_context(inside.around_hooks(hooks, partial(hook_guard.watching, self.passes)))
+        if self.fitting and self._user_has("optimizer_step"):
+            driving = inside.around_hooks(["optimizer_step"], lambda _: self._updates.driving(self.counts))
+            self.cleanup.enter_context(driving)
 
     @property
     def crew(self) -> Crew:
@@ -172,6 +177,11 @@ class DP(Replicated):
         self._refresh()
         manual = training and not self.passes.automatic
         checks = training and drift.is_due(self._training_batches)
+        if checks and any(map(has_accumulation_hooks, self.passes.parameters)):
+            raise RuntimeError(
+                "A parameter has a hook from `register_post_accumulate_grad_hook`, but in DP its gradient is whole only"
+                " after the backward pass. Do that work in `on_after_backward`."
+            )
         crew.watch_for_strays(checks)
         self._updates.checks_gradients = checks
         if manual:
@@ -191,7 +201,7 @@ class DP(Replicated):
                 inside.running_as(crew.modules[rank], name),
             ):
                 output = getattr(crew.modules[rank], name)(*own, **kwargs)
-            if manual and checks:
+            if checks:
                 drift.check(crew.passes[rank].group, crew.passes[rank].parameters, "weights")
             return output
 
@@ -234,9 +244,12 @@ class DP(Replicated):
             scaler = getattr(plugin, "scaler", None)
             with Official(replica.passes):
                 plugin.backward(scaler.scale(loss) if scaler else loss, replica.module, optimizer, *args, **kwargs)
+            self._share_hooks_edits(replica)
             return loss.detach()
         if self._returned_loss is None:
-            return super().backward(loss, optimizer, args, kwargs)
+            loss = super().backward(loss, optimizer, args, kwargs)
+            self._share_hooks_edits(self.replica)
+            return loss
 
         loss = plugin.pre_backward(loss, self.module)
         with phase["scatter"]:  # finds what Lightning has multiplied the loss by, for accumulation and loss scaling
@@ -244,6 +257,15 @@ class DP(Replicated):
             (factor,) = call.run()
         self._backward_everywhere(factor, optimizer, args, kwargs)
         return plugin.post_backward(loss, self.module)
+
+    def _share_hooks_edits(self, replica: Replica) -> None:
+        """The hooks around `manual_backward` run on the primary alone, and the rest of the step may read their work."""
+        hooked = self._gradient_hooks & {"on_before_backward", "on_after_backward"}
+        if hooked and replica.has_peers and not replica.local_depth:
+            replica.group.meet("the hooks of `manual_backward`")
+            if replica is self.replica:
+                self.crew.catch_up(replica.group.size)
+            replica.group.meet("the hooks of `manual_backward`")
 
     def _backward_everywhere(self, factor: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Replicas without a loss take part too, since they may hold gradients from earlier in the window."""

@@ -28,7 +28,7 @@ class Follower:
         self.passes, self.replica, self.device = passes, passes.replica, passes.replica.device
         self.mirror = Mirror(primary, primary.device, self.device, _NEVER_COPIED, stand_in)
         self.module = self.replica.module = self.mirror.root
-        #: Whether it has sat out a step, and so missed gradients that manual optimization may have kept.
+        #: Whether it has missed gradients that manual optimization may have kept, as by sitting out a step.
         self.stale = False
         self._originals: dict[int, Any] = {}
         self._watched = ExitStack()

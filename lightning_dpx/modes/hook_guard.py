@@ -26,15 +26,10 @@ def watching(passes: Passes, hook: str) -> Iterator[None]:
     gradients = [parameter.grad for parameter in passes.parameters]  # a hook that clears them may put them back
     before: str | None = None
 
-    def is_weight(leaf: Tensor) -> bool:
-        return inside_torch_func() or passes.position(leaf) is not None
-
     def note(call: EngineCall) -> None:
         nonlocal before
-        if before is None:
-            seen = reach(call.outputs)
-            if (seen.hidden or any(map(is_weight, seen.leaves))) and takes_data(seen, is_weight):
-                before = _imprint(gradients)
+        if before is None and trains_on_data(passes, call):
+            before = _imprint(gradients)
 
     with replaced(passes, "inspect_hook", note):
         yield
@@ -50,6 +45,16 @@ def _imprint(gradients: Iterable[Tensor | None]) -> str:
     """As text, so that an overflow's NaN equals itself."""
     values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
     return repr(fingerprint(values)) if values else ""
+
+
+def trains_on_data(passes: Passes, call: EngineCall) -> bool:
+    """Whether the pass is a derivative of data with respect to the parameters."""
+
+    def is_weight(leaf: Tensor) -> bool:
+        return inside_torch_func() or passes.position(leaf) is not None
+
+    seen = reach(call.outputs)
+    return (seen.hidden or any(map(is_weight, seen.leaves))) and takes_data(seen, is_weight)
 
 
 def takes_data(seen: Reach, is_weight: Callable[[Tensor], bool]) -> bool:

@@ -20,6 +20,7 @@ from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes.base import Closure
 from lightning_dpx.modes.crew import Crew
 from lightning_dpx.modes.follower import OptimizerView, SchedulerView
+from lightning_dpx.modes.hook_guard import trains_on_data
 from lightning_dpx.modes.replicated import with_value
 from lightning_dpx.timing.timeline import phase
 
@@ -32,6 +33,8 @@ class Updates:
         self._get_crew, self._primary, self._optimizers = crew, primary, optimizers
         #: Whether to compare the replicas' gradients at this step, if they may be local.
         self.checks_gradients = False
+        #: Whether a hook may edit the primary's gradients as the optimizer's step begins.
+        self.hooked = False
         self._views: dict[tuple[int, int], OptimizerView] = {}
         self._result: Any = None
         #: What each replica's closure has returned, and what the optimizer got for it.
@@ -77,7 +80,10 @@ class Updates:
         with self.driving(counts):
             self._result = step(closure and everywhere)
         self._losses, self._loss = [], None
-        refresh()
+        if self.hooked:
+            crew.catch_up(len(counts))
+        else:
+            refresh()
         crew.team.dismiss(len(counts))
         return self._result
 
@@ -110,6 +116,8 @@ class Updates:
         positions = [self._primary.position(x) for x in call.inputs]
         of_closure = len(call.outputs) == 1 and call.outputs[0] is self._loss
         if not of_closure and not reach(call.outputs, through_joints=False).joints:
+            if not trains_on_data(self._primary, call):
+                return call.run()
             raise RuntimeError(
                 "The optimizer took a derivative of the first replica's own loss, which in DP covers one shard. Take it"
                 ' in `training_step` or in the closure, or use `DPXStrategy(mode="ddp")`.'

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -214,6 +215,22 @@ def test_what_a_follower_has_made_comes_home_from_inside_frozen_dataclasses():
     mode = SimpleNamespace(devices=[home, away], device=home)
     for (arrived,) in (Mirror(nn.Tanh(), home, away).brought_home([output]), DP.brought_home(mode, [output])):
         assert arrived.scores.is_meta and arrived.rows == range(2)
+
+
+def test_what_a_step_builds_once_and_keeps_is_not_merged_as_appends_are():
+    class Caching(Net):
+        @cached_property
+        def scales(self):
+            return [0.1, 0.2]
+
+        def training_step(self, batch, batch_idx):
+            if not hasattr(self, "matrices"):
+                self.matrices = [(name, p) for name, p in self.named_parameters() if p.dim() > 1]
+                self.groups = {"layers": [self.net[0]]}
+            penalty = sum(p.square().sum() for _, p in self.matrices)
+            return self.loss(batch) + sum(self.scales) * (penalty + sum(x.bias.sum() for x in self.groups["layers"]))
+
+    same_as_one_device(lambda on: on.fit(Caching()), "dp", 3)
 
 
 def test_tensors_move_in_flat_pieces_and_keep_their_shapes():

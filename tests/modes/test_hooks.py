@@ -1,4 +1,4 @@
-"""Derivatives that hooks take between a step's forward pass and its update."""
+"""What hooks do to the gradients between a step's forward pass and its update."""
 
 import lightning.pytorch as pl
 import pytest
@@ -97,6 +97,82 @@ def replay(module):
 @pytest.mark.parametrize("action", [penalty, look_and_restore, clamp_and_look, replay])
 def test_a_pass_that_does_not_train_on_a_shard_is_right(mode, owner, action):
     same_as_one_device(hooked(owner, "on_after_backward", action, gradient_clip_val=0.5), mode)
+
+
+def stepping_after(action):
+    class Stepping(Net):
+        def training_step(self, batch, batch_idx):
+            self.batch = batch
+            return self.loss(batch)
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            closure()
+            action(self)
+            optimizer.step()
+
+    return lambda on: on.fit(Stepping())
+
+
+@pytest.mark.parametrize("action", [by_backward, by_grad])
+def test_in_dp_a_second_pass_from_optimizer_step_raises(action):
+    fails(stepping_after(action), "dp", "one shard", "closure")
+
+
+@both_modes
+@pytest.mark.parametrize("action", [penalty, replay])
+def test_optimizer_step_may_add_what_is_not_about_the_batch(mode, action):
+    same_as_one_device(stepping_after(action), mode)
+
+
+@both_modes
+@pytest.mark.parametrize("owner", ["module", "callback"])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_manual_step_reads_what_a_hook_has_left(mode, owner, hook):
+    class Reading(Manual):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            for _ in range(3):
+                self.manual_backward(self.loss(batch) * (1 + self.size()))
+                self.net[0].weight.data.sub_(0.01 * self.size())
+                self.optimizers().step()
+
+        def size(self):
+            gradient = self.net[0].weight.grad
+            return 0 if gradient is None else gradient.norm()
+
+    def shrink(module):
+        module.net[2].weight.data.mul_(0.99 if hook != "on_before_backward" else 1)
+        if module.net[0].weight.grad is not None:
+            module.net[0].weight.grad.data.mul_(0.5)
+
+    same_as_one_device(hooked(owner, hook, shrink, Reading), mode)
+
+
+@both_modes
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_hook_that_only_looks_disturbs_neither_graphs_nor_local_passes(mode, hook):
+    class Penalized(Manual):
+        def training_step(self, batch, batch_idx):
+            if self.global_rank:
+                with local():
+                    self.manual_backward(torch.ones((), requires_grad=True))
+            self.zero_grad()
+            self.manual_backward(self.loss(batch), create_graph=True)
+            size = sum(p.grad.square().sum() for p in self.parameters())
+            self.manual_backward(0.1 * self.loss(batch), create_graph=True)
+            self.manual_backward(0.1 * size)
+            self.optimizers().step()
+
+    same_as_one_device(hooked("module", hook, lambda module: None, Penalized), mode)
+
+
+def test_in_dp_a_hook_on_a_finished_gradient_is_refused():
+    def job(on):
+        module = Net()
+        module.net[0].weight.register_post_accumulate_grad_hook(lambda parameter: None)
+        on.fit(module)
+
+    fails(job, "dp", "register_post_accumulate_grad_hook", "on_after_backward")
 
 
 @pytest.mark.parametrize(

@@ -361,6 +361,19 @@ def test_what_a_hook_adds_to_accumulating_gradients_counts_once(mode):
     same_as_one_device(lambda on: on.fit(Sparsified(), on.loader(samples(32)), accumulate_grad_batches=2), mode)
 
 
+@both_modes
+def test_a_step_that_edits_weights_from_its_shard_raises(mode):
+    class Renormed(Net):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(29, 3, max_norm=0.1)
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.net(batch[0]) + self.table(batch[2]), batch[1])
+
+    fails(lambda on: on.fit(Renormed()), mode, "weights differ", "max_norm")
+
+
 def test_leaving_the_epoch_on_one_rank_raises_and_on_all_works():
     class Leaving(Net):
         ranks = (0, 1)
