@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import gradient_hooks, version
+from lightning_dpx._private.metrics import metrics_in
 from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES, tree_flatten
 
 if TYPE_CHECKING:
@@ -110,6 +111,12 @@ class DictLink(Link):
         self.children, self.seen, self.given = children, dict(self.source), fresh
 
     def collect(self, mirror: "Mirror") -> None:
+        for key, value in self.twin.items():
+            if isinstance(value, nn.Module) and value is not self.given.get(key) and _has_counted(value):
+                raise RuntimeError(
+                    f"Your step creates the metric {key!r}, and DP cannot join the ones that its replicas have each"
+                    " made. Create it in `__init__`, in `setup`, or in a hook such as `on_validation_batch_start`."
+                )
         if self.role not in ("", "attributes"):
             return
         self._own = {key: value for key, value in self._own.items() if self.source.get(key) is value}
@@ -129,8 +136,19 @@ class DictLink(Link):
             else:
                 if isinstance(value, Tensor | tuple):
                     self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
-                if self.role and (type(value) in (int, float) or (isinstance(value, Tensor) and not value.dim())):
+                if self.role and _may_add_up(given, value):
                     mirror.overruled.append(key)
+
+
+def _may_add_up(before: Any, value: Any) -> bool:
+    """A number, or a tensor that has grown. The latter may just as well be a recurrent state, so it is not joined."""
+    if not isinstance(value, Tensor):
+        return type(value) in (int, float)
+    return not value.dim() or (isinstance(before, Tensor) and value.numel() > before.numel())
+
+
+def _has_counted(module: nn.Module) -> bool:
+    return any(getattr(metric, "update_called", False) for metric in metrics_in([module]))
 
 
 def _merge(theirs: Any, own: Any) -> None:

@@ -40,7 +40,7 @@ class Mirror:
     ) -> None:
         """Objects of the `shared` types are never copied, nor are those that `stand_in` returns something for."""
         self._home, self.device, self._shared, self._stand_in = home, device, shared, stand_in
-        #: The attributes that both steps had assigned a number to, at the latest `collect`.
+        #: The attributes that both steps had assigned a number or a larger tensor to, at the latest `collect`.
         self.overruled: list[str] = []
         self._links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self._roots: list[Link] = []

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from harness import Manual, Net, fails, mlp, run, same_as_one_device, samples
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchmetrics import SumMetric
 
 from lightning_dpx.gradients.flat import moved
 from lightning_dpx.mirror import Mirror
@@ -233,6 +234,24 @@ def test_what_a_step_builds_once_and_keeps_is_not_merged_as_appends_are():
     same_as_one_device(lambda on: on.fit(Caching()), "dp", 3)
 
 
+@pytest.mark.parametrize("kind", ["attribute", "dict", "ModuleDict"])
+def test_a_metric_that_the_step_creates_is_refused(kind):
+    class Lazy(Net):
+        def validation_step(self, batch, batch_idx):
+            if not batch_idx and kind == "attribute":
+                self.total = SumMetric()
+            elif not batch_idx:
+                self.held["total"] = SumMetric()
+            (self.total if kind == "attribute" else self.held["total"]).update(batch[0])
+
+    def job(on):
+        module = Lazy()
+        module.held = {} if kind == "dict" else nn.ModuleDict()
+        on.trainer().validate(module, on.loader(samples()))
+
+    fails(job, "dp", "'total'", "`setup`")
+
+
 def test_tensors_move_in_flat_pieces_and_keep_their_shapes():
     tensors = [torch.ones(2, 3), torch.ones(4, dtype=torch.int64), torch.ones(()), torch.ones(0)]
     arrived = moved(tensors, [torch.ones(1, device="meta")] * 4)
@@ -286,6 +305,7 @@ def test_results_that_evaluation_stores_reach_the_users_module():
             self.grown = [*self.grown, *batch[2].tolist()]
             self.rows[batch[2]] = scores.float()
             self.count += len(scores)
+            self.joined = torch.cat([getattr(self, "joined", scores[:0]), scores])
 
     def job(on):
         module = Storing()
@@ -293,7 +313,8 @@ def test_results_that_evaluation_stores_reach_the_users_module():
             warnings.simplefilter("always")
             for _ in range(2):
                 on.trainer().validate(module, on.loader(samples(11)))
-        assert on.plain != any("self.count" in str(warning.message) for warning in caught)
+        for name in ("self.count", "self.joined"):
+            assert on.plain != any(name in str(warning.message) for warning in caught)
         return module.by_id, module.nested, module.grown, module.rows
 
     same_as_one_device(job, "dp")
