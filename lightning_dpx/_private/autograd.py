@@ -58,6 +58,11 @@ def inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_torch_func() -> AbstractContextManager[Any]:
+    """Compute on plain tensors: inside a transform, results are wrappers that may have no values to read."""
+    return torch._C._DisableFuncTorch()
+
+
 def inside_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lightning_dpx._private.autograd import EngineCall, inside_torch_func, result_shape
+from lightning_dpx._private.autograd import EngineCall, inside_torch_func, outside_torch_func, result_shape
 from lightning_dpx.gradients.joints import ANCHOR, Reach, fingerprint, reach
 from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.patching import replaced
@@ -43,8 +43,9 @@ def watching(passes: Passes, hook: str) -> Iterator[None]:
 
 def _imprint(gradients: Iterable[Tensor | None]) -> str:
     """As text, so that an overflow's NaN equals itself."""
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
-    return repr(fingerprint(values)) if values else ""
+    with outside_torch_func():
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
+        return repr(fingerprint(values)) if values else ""
 
 
 def trains_on_data(passes: Passes, call: EngineCall) -> bool:

@@ -87,6 +87,14 @@ def clamp_and_look(module):
     torch.autograd.grad(module.loss(module.batch), module.net[0].weight)
 
 
+def look_at_each_sample(module):
+    def loss(weights, x):
+        return torch.func.functional_call(module.net, weights, x).square().mean()
+
+    weights = {name: p.detach() for name, p in module.net.named_parameters()}
+    torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, module.batch[0])
+
+
 def replay(module):
     with local():
         module.loss(samples(5, seed=2)[:]).backward()
@@ -94,7 +102,7 @@ def replay(module):
 
 @both_modes
 @pytest.mark.parametrize("owner", ["module", "callback"])
-@pytest.mark.parametrize("action", [penalty, look_and_restore, clamp_and_look, replay])
+@pytest.mark.parametrize("action", [penalty, look_and_restore, clamp_and_look, look_at_each_sample, replay])
 def test_a_pass_that_does_not_train_on_a_shard_is_right(mode, owner, action):
     same_as_one_device(hooked(owner, "on_after_backward", action, gradient_clip_val=0.5), mode)
 
