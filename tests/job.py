@@ -34,6 +34,7 @@ class Noting(pl.Callback):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     pl.seed_everything(0)
     module = Net() if scenario == "train" else Fated()
     options = {} if scenario == "train" else {"max_epochs": 10**6, "callbacks": [Noting(), OnExceptionCheckpoint(".")]}
