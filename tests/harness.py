@@ -1,6 +1,7 @@
 """Runs a job in real processes with a deadline, and compares it with plain Lightning on one device."""
 
 import faulthandler
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -87,6 +88,7 @@ def free_port():
 
 
 def _child(job, environment, pipe, deadline):
+    gc.freeze()  # or a collection that is due in the parent holds up a step in every child, for the parent's heap
     os.environ.update(environment)
     faulthandler.dump_traceback_later(deadline - 1, file=sys.__stderr__)
     warnings.simplefilter("ignore")
