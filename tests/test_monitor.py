@@ -129,6 +129,17 @@ def test_many_products_are_curvature(mode):
     assert run(lambda on: profiled(on, Probing(), 12), mode)[0].verdict.kind == "curvature"
 
 
+@both_modes
+def test_one_long_pause_does_not_hide_the_cause(mode):
+    class Pausing(Slow):
+        def on_before_optimizer_step(self, optimizer):
+            time.sleep(3 if (self.global_step, self.global_rank) == (15, 0) else 0)
+
+    report = run(lambda on: profiled(on, Pausing("forward")), mode)[0]
+    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 16, "hooks"), str(report)
+    assert report.stall.seconds == pytest.approx(3, rel=0.1)
+
+
 def test_a_tiny_model_in_dp_is_overhead():
     (report,) = run(lambda on: profiled(on, Net(), 100), "dp")
     assert report.verdict.kind == "overhead" and report.estimated_speedup < 1.1, str(report)

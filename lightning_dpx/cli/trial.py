@@ -19,6 +19,7 @@ from torch.utils.data import BatchSampler
 
 from lightning_dpx.batching.loaders import rebatched
 from lightning_dpx.monitor import PhaseMonitor
+from lightning_dpx.report.costs import steady
 from lightning_dpx.report.model import write_json
 from lightning_dpx.strategy import DPXStrategy
 from lightning_dpx.timing.summary import WARMUP_STEPS
@@ -149,7 +150,7 @@ class Trial(pl.Callback):
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if (report := self._monitor.report) is None:
             self.leave(0)
-        figures = {key: report[key] for key in ("global_batch", "samples_per_s", "step_ms", "phases_ms")}
+        figures = {key: steady(report)[key] for key in ("global_batch", "samples_per_s", "step_ms", "phases_ms")}
         self.leave(0, status="ok", verdict=report["verdict"] and report["verdict"]["kind"], **figures)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

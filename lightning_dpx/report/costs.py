@@ -10,6 +10,15 @@ from lightning_dpx.report.phases import KIND_OF_PHASE, PHASES
 COMPUTE = ("forward", "backward", "hvp")
 
 
+def steady(report: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The report less its stall, or the report itself if that may well recur: a loader starts anew with every epoch,
+    and an accumulating run may have stepped only once so far."""
+    stall, window = report.get("stall"), report.get("settings", {}).get("accumulate_grad_batches", 1)
+    if not stall or stall["phase"] == "data" or report["steps"] < 2 * window:
+        return report
+    return {**report, **stall["without"]}
+
+
 class Costs:
     def __init__(self, report: Mapping[str, Any]) -> None:
         self.report, self.settings = report, report.get("settings", {})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_dpx.report.advice import remedies
-from lightning_dpx.report.costs import Costs
+from lightning_dpx.report.costs import Costs, steady
 from lightning_dpx.report.phases import KIND_OF_PHASE
 from lightning_dpx.report.text import number, size
 
@@ -21,7 +21,7 @@ def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that a report gets from its own figures: `verdict` and the estimates."""
     if report["steps"] < FEWEST_STEPS or not report["step_ms"]:
         return {"estimated_speedup": None, "break_even_batch": None, "verdict": None}
-    costs = Costs(report)
+    costs = Costs(steady(report))
     by_kind = costs.by_kind()
     kind = _cause(costs, by_kind)
     advice = remedies(kind, costs)
@@ -33,7 +33,7 @@ def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
             "kind": kind,
             "rank": costs.slow_rank if straggler else None,
             "phase": costs.slow_phase if straggler else _main_phase(kind, costs),
-            "message": _message(kind, costs, by_kind[kind]),
+            "message": _message(report, kind, costs, by_kind[kind]),
             "advice": [str(remedy) for remedy in advice],
             "remedies": [{"gain": r.gain, "bound": r.bound, "change": r.change} for r in advice],
         },
@@ -58,10 +58,9 @@ def _main_phase(kind: str, costs: Costs) -> str:
     return max((name for name, of in KIND_OF_PHASE.items() if of == kind), key=costs.phases.__getitem__)
 
 
-def _message(kind: str, costs: Costs, cost: float) -> str:
-    report = costs.report
+def _message(report: Mapping[str, Any], kind: str, costs: Costs, cost: float) -> str:
     clauses = []
-    training_s = report["steps"] * costs.step / 1000
+    training_s = report["steps"] * report["step_ms"] / 1000
     asides = report.get("aside_s", {})
     if asides and asides[longest := max(asides, key=asides.__getitem__)] > training_s:
         clauses.append(
@@ -71,6 +70,11 @@ def _message(kind: str, costs: Costs, cost: float) -> str:
     cause = _cause_in_words(kind, costs, share)
     if (speedup := costs.speedup) is not None:
         cause = f"{costs.devices} devices run at an estimated {speedup:.1f}× the speed of one, and {cause}"
+    if costs.report is not report:
+        stall = report["stall"]
+        cause = (
+            f"step {stall['step']:,} stalled for {number(stall['seconds'])} s in {stall['phase']}; otherwise {cause}"
+        )
     clauses.append(cause)
     if speedup is not None and speedup < 1 and costs.break_even_batch and kind in ("communication", "overhead"):
         clauses.append(f"they would start to pay at about {costs.break_even_batch:,} samples per device")

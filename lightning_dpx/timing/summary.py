@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_dpx.report.phases import PHASES
 from lightning_dpx.timing import rows as r
+from lightning_dpx.timing.stall import Slowest
 from lightning_dpx.timing.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
 
 WARMUP_STEPS = 5
@@ -23,6 +24,7 @@ class Summary:
         self.steps = 0
         self._warmup = np.zeros((len(ranks), 0, r.WIDTH))
         self._totals = np.zeros((len(ranks), r.WIDTH))
+        self._slowest = Slowest(len(ranks))
         self._largest_batch = 0
         self._solo: tuple[float, float] | None = None
         self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
@@ -35,6 +37,7 @@ class Summary:
         """Go on with only these ranks."""
         kept = [self.ranks.index(rank) for rank in ranks]
         self.ranks, self._warmup, self._totals = ranks, self._warmup[kept], self._totals[kept]
+        self._slowest.keep(kept)
 
     def add(self, rows: np.ndarray) -> dict[str, float]:
         """Take rows indexed by rank, step and column, and return the scalars to log for them."""
@@ -46,6 +49,7 @@ class Summary:
         if not rows.shape[1]:
             return {}
         self._totals += rows.sum(1)
+        self._slowest.add(rows, WARMUP_STEPS + self.steps + 1)
         phases = rows[:, :, : r.IN_STEP].mean(0)
         numbers = self.steps + np.arange(len(phases))
         self.steps += len(phases)
@@ -68,20 +72,32 @@ class Summary:
         means = self._totals / self.steps if self.steps else warmup.mean(1)
         sample = self._sample[: self.steps] if self.steps else warmup[:, :, : r.IN_STEP].mean(0)
         sample = np.column_stack([sample, sample.sum(1)])
+        median, p95 = np.percentile(sample, [50, 95], axis=0)
+        return {
+            "global_batch": self._largest_batch,
+            "steps": self.steps,
+            "warmup_steps": warmup.shape[1],
+            **self._of_means(means, device_clock),
+            "median_ms": _named(median, (*PHASES, "step")),
+            "p95_ms": _named(p95, (*PHASES, "step")),
+            "stall": self._stall(device_clock),
+            "aside_s": {
+                "warmup": float(warmup[0, :, : r.IN_STEP].sum()),
+                "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
+                "checkpoint": float(self._totals[0, CHECKPOINT] + warmup[0, :, CHECKPOINT].sum()),
+            },
+            "history": self._history_points(),
+        }
+
+    def _of_means(self, means: np.ndarray, device_clock: bool) -> dict[str, Any]:
         mean = means.mean(0)
         phases = _named(mean[: r.IN_STEP])
         step_ms, samples = sum(phases.values()), float(means[:, r.SAMPLES].sum())
         link_s = mean[r.HIDDEN] + mean[COMMUNICATION]
-        median, p95 = np.percentile(sample, [50, 95], axis=0)
         figures = {
-            "global_batch": self._largest_batch,
-            "steps": self.steps,
-            "warmup_steps": warmup.shape[1],
             "step_ms": step_ms,
             "samples_per_s": samples / step_ms * 1000,
             "phases_ms": phases,
-            "median_ms": _named(median, (*PHASES, "step")),
-            "p95_ms": _named(p95, (*PHASES, "step")),
             "host_phases_ms": _named(mean[r.HOST : r.HOST + r.IN_STEP]) if device_clock else None,
             "ranks": [{"rank": rank, "phases_ms": _named(row[: r.IN_STEP])} for rank, row in zip(self.ranks, means)],
             "communication": {
@@ -91,18 +107,19 @@ class Summary:
             },
             "products_per_step": float(means[0, r.PRODUCTS]),
             "starved_share": float(mean[r.STARVED]),
-            "aside_s": {
-                "warmup": float(warmup[0, :, : r.IN_STEP].sum()),
-                "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
-                "checkpoint": float(self._totals[0, CHECKPOINT] + warmup[0, :, CHECKPOINT].sum()),
-            },
-            "history": self._history_points(),
         }
         if self._threads:
             figures["handover_ms"] = float(mean[r.HANDOVER] * 1000)
         if self._solo and self._solo[0]:
             figures["uncontended_compute_ms"] = float(self._solo[1] * 1000 * samples / -self._solo[0])
         return figures
+
+    def _stall(self, device_clock: bool) -> dict[str, Any] | None:
+        if self.steps < 2:
+            return None
+        others = (self._totals - self._slowest.rows) / (self.steps - 1)
+        stall = self._slowest.stall(others, self.steps - 1)
+        return stall and {**stall, "without": self._of_means(others, device_clock)}
 
     def _note_solo(self, rows: np.ndarray) -> None:
         """Keep the fastest of the fullest steps in which each replica ran alone."""

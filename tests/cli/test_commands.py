@@ -85,6 +85,8 @@ class Fussy(Net):
             time.sleep(1000)
         if sys.argv[1] == "fussy" and len(batch[0]) == 4 and strategy.mode == "single":
             raise KeyError("planted")
+        if batch_idx == 0 and self.current_epoch == 2:
+            time.sleep(1)  # a stall
         return self.loss(batch)
 
     def configure_optimizers(self):
@@ -110,6 +112,7 @@ def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
         *[("strong", 1, "single", 8), ("strong", 2, "dp", 8), ("strong", 2, "ddp", 8)],
         *[("weak", 1, "single", 4), ("weak", 2, "dp", 8), ("weak", 2, "ddp", 8)],
     ]
+    assert all(run["phases_ms"]["forward"] < 1000 / 60 for run in runs), "The stall was counted."
     assert runs[2]["efficiency"] == pytest.approx(runs[2]["samples_per_s"] / runs[0]["samples_per_s"] / 2)
     (saved,) = [path for path in Path().rglob("*") if path.is_file() and path.name != "train.py"]
     study = json.loads(saved.read_text())

@@ -81,6 +81,43 @@ def test_what_outweighs_training_comes_first():
     )
 
 
+def once(ms, at=40, otherwise=0):
+    return [ms if step == at else otherwise for step in range(105)]
+
+
+@pytest.mark.parametrize("phase", ["forward", "communication", "optimizer", "hooks"])
+@pytest.mark.parametrize("mode", ["dp", "ddp"])
+def test_a_single_stall_is_named_and_does_not_decide_the_verdict(mode, phase):
+    usual = MODEL.get(phase, 0)
+    times = {**MODEL, phase: once(usual + 6000, otherwise=usual)}
+    report = recorded(times, {**times, "communication": 0} if mode == "dp" else times, mode=mode)
+    assert report.step_ms == pytest.approx(90) and report.estimated_speedup == pytest.approx(2)
+    assert report.verdict.message.startswith(f"Step 41 stalled for 6.00 s in {phase}; otherwise 2 devices run")
+    assert report.verdict.kind == "compute"
+
+
+def test_a_stall_that_the_other_rank_waits_out_in_its_next_step():
+    report = recorded({**MODEL, "communication": once(6000, 41)}, {**MODEL, "hooks": once(6000)})
+    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 41, "hooks")
+
+
+@pytest.mark.parametrize(
+    ("kind", "times", "settings"),
+    [
+        ("hooks", {"hooks": [0] * 49 + [3000]}, {}),
+        ("input", {"data": once(6000)}, {}),
+        ("communication", {"communication": once(6000, 63)}, {"accumulate_grad_batches": 64}),
+    ],
+)
+def test_a_stall_that_recurs_or_is_bound_to_counts(kind, times, settings):
+    report = recorded({**MODEL, **times}, {**MODEL, **times}, settings=settings)
+    assert report.verdict.kind == kind and "stalled" not in report.verdict.message
+
+
+def test_a_stall_that_hardly_moves_the_means_is_not_named():
+    assert recorded({**MODEL, "hooks": once(100)}).stall is None
+
+
 def test_any_times_give_one_sentence_and_sound_advice():
     rng = random.Random(0)
     for _ in range(400):

@@ -127,6 +127,27 @@ def test_a_million_steps_take_bounded_room_and_keep_their_percentiles():
     assert sum(value.nbytes for value in vars(summary).values() if isinstance(value, np.ndarray)) < 300_000
 
 
+def test_the_slowest_steps_are_found_however_the_rows_arrive():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        ranks, steps = rng.integers(1, 4), rng.integers(7, 60)
+        rows = np.zeros((ranks, steps, r.WIDTH))
+        rows[:, :, t.FORWARD], rows[:, :, r.SAMPLES] = 1 + rng.random((ranks, steps)), 8
+        stalls = rng.choice(np.arange(WARMUP_STEPS, steps), rng.integers(3), replace=False)
+        rows[-1, stalls, t.BACKWARD] = 100
+        summary = Summary(list(range(ranks)), False, True)
+        for window in np.array_split(rows, rng.integers(1, 7), axis=1):
+            summary.add(window)
+        stall = summary.figures(device_clock=False)["stall"]
+        assert (stall is not None) == (len(stalls) == 1)
+        if stall:
+            assert (stall["step"], stall["phase"], stall["without"]["phases_ms"]["backward"]) == (
+                stalls[0] + 1,
+                "backward",
+                0,
+            )
+
+
 def test_a_trace_lines_up_skewed_clocks_and_shows_who_waited():
     fast = [Traced(0, [(t.FORWARD, 0, 1), (t.COMMUNICATION, 1, 6)], [])]
     slow = [Traced(0, [(t.FORWARD, 100, 105), (t.COMMUNICATION, 105, 106)], [])]
