@@ -38,6 +38,16 @@ def test_batchnorm_gather_and_second_order(mode):
     same_as_one_device(job, mode, 3, tolerance=1e-7, cuda=True)
 
 
+@pytest.mark.parametrize("compression", ["bf16", "powersgd"])
+def test_compression(compression):
+    def job(on):
+        module = Net(mlp(nn.Linear(8, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 8)))
+        on.fit(module, dpx={"compression": compression, "bucket_cap_mb": 0.01}, max_epochs=6)
+        return module.cpu().loss(samples()[:]).detach()
+
+    same_as_one_device(job, "ddp", tolerance=0.05, cuda=True)
+
+
 class Logging(Net):
     def __init__(self):
         super().__init__()

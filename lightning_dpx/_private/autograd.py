@@ -95,9 +95,9 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
-def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float = 1) -> None:
     if targets:
-        torch._foreach_add_(list(targets), list(sources))
+        torch._foreach_add_(list(targets), list(sources), alpha=factor)
 
 
 def scale_all(targets: Sequence[Tensor], factor: float) -> None:

@@ -1,7 +1,8 @@
 """Lossy gradient exchange, on torch's communication hooks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
-from lightning_dpx._private.autograd import copy_all, flatten, unflatten
+from lightning_dpx._private.autograd import add_all, copy_all, flatten, unflatten
 from lightning_dpx.gradients.flat import pieces
 from lightning_dpx.gradients.group import Pending
 from lightning_dpx.gradients.processes import ProcessGroup
@@ -25,6 +26,7 @@ _MOST_STATES = 8
 class _Bucket:
     """What torch's hooks ask of a bucket."""
 
+    #: Once PowerSGD compresses, and with no error feedback of its own, it reads only this tensor's type and device.
     flat: Tensor
     views: list[Tensor]
 
@@ -52,29 +54,32 @@ class BF16:
     def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
         real = [k for k, gradient in enumerate(gradients) if gradient.is_floating_point() and gradient.numel()]
         exact = self.group.start_sum([g for g in gradients if g.is_complex()], note=note, early=early)
-        started = []
         with phase["communication"], torch.no_grad():
-            for run in pieces([gradients[k] for k in real], float("inf")):
-                own = [gradients[real[k]] for k in run]
-                flat = flatten(own) * self.group.size  # the hooks average, and we want the sum
-                bucket = _Bucket(flat, unflatten(flat, own))
-                future = self._start(tuple(positions[real[k]] for k in run), bucket)
-                started.append((own, bucket, future))
-                if early:
-                    track_flight(future)
+            runs = [[real[k] for k in run] for run in pieces([gradients[k] for k in real], float("inf"))]
+            waits = [self._start(tuple(positions[k] for k in run), [gradients[k] for k in run], early) for run in runs]
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
-                for own, bucket, future in started:
-                    future.wait()
-                    copy_all(own, bucket.views)
+                for wait in waits:
+                    wait()
                 return exact()
 
         return finish
 
-    def _start(self, positions: tuple[int, ...], bucket: Any) -> Any:
-        count(sent_bytes=2 * bucket.flat.numel())
-        return bf16_compress_hook(self.group.tensors, bucket)
+    def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
+        """Begin to sum gradients of one type in place, and return what waits for that."""
+        flat = flatten(gradients).mul_(self.group.size)  # the hooks average, and we want the sum
+        count(sent_bytes=2 * flat.numel())
+        bucket: Any = _Bucket(flat, unflatten(flat, gradients))
+        future = bf16_compress_hook(self.group.tensors, bucket)
+        if early:
+            track_flight(future)
+
+        def wait() -> None:
+            future.wait()
+            copy_all(gradients, bucket.views)
+
+        return wait
 
     def state_dict(self) -> list[dict[str, Any]]:
         return []
@@ -95,29 +100,43 @@ class PowerSGD(BF16):
 
     def _state(self, positions: tuple[int, ...]) -> PowerSGDState:
         state = self._states.pop(positions, None)
-        self._states[positions] = state or PowerSGDState(self.group.tensors, POWERSGD_RANK, POWERSGD_START)
+        self._states[positions] = state or PowerSGDState(
+            self.group.tensors, POWERSGD_RANK, POWERSGD_START, use_error_feedback=False
+        )
         if len(self._states) > _MOST_STATES:
             del self._states[next(iter(self._states))]
         return self._states[positions]
 
-    def _start(self, positions: tuple[int, ...], bucket: Any) -> Any:
+    def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
         state = self._state(positions)
+        if state.iter < POWERSGD_START:
+            state.iter += 1
+            return self.group.start_sum(gradients)
         memories = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
         for memory in filter(None, memories):
-            memory[0] = memory[0].to(bucket.flat)  # a checkpoint may be of another precision
+            memory[0] = memory[0].to(gradients[0])  # a checkpoint may be of another precision
+        if not state.error_dict:
+            state.error_dict[0] = gradients[0].new_zeros(sum(gradient.numel() for gradient in gradients))
+        errors, dense = unflatten(state.error_dict[0], gradients), [gradient.contiguous() for gradient in gradients]
+        # The error is carried over here, in place. The hook would make three copies of the gradients for it.
+        add_all(errors, dense, self.group.size)
+        copy_all(dense, errors)
+        self._sketch(state, _Bucket(state.error_dict[0], dense))
+        add_all(errors, dense, -1)
+        if not torch.stack([result.sum() for result in dense]).isfinite().all():  # or it would spoil every later step
+            for memory in memories:
+                memory.clear()
+        return partial(copy_all, gradients, dense)
+
+    def _sketch(self, state: PowerSGDState, bucket: Any) -> None:
+        """Replace the bucket's gradients with the sketch of their mean."""
         before = state.total_numel_after_compression
         # The hook seeds every device and puts back only the CPU's generator, and it waits for CUDA even on a CPU run.
         synchronize = torch.cuda.synchronize if bucket.flat.is_cuda else lambda device: None
         seed = torch.default_generator.manual_seed
         with replaced(torch, "manual_seed", seed), replaced(torch.cuda, "synchronize", synchronize):
-            future = powerSGD_hook(state, bucket)
-            future.wait()
-        if not bucket.flat.sum().isfinite():  # or what is carried over would spoil every later step
-            for memory in memories:
-                memory.clear()
-        sent = state.total_numel_after_compression - before or bucket.flat.numel()
-        count(sent_bytes=sent * bucket.flat.element_size())
-        return future
+            powerSGD_hook(state, bucket).wait()
+        count(sent_bytes=(state.total_numel_after_compression - before) * bucket.flat.element_size())
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Called on every rank. The method is linear in the errors, so their mean stands in for each rank's own."""

@@ -13,7 +13,7 @@ _WORTH_A_LOSS = 1.2
 # Bytes of gradient that a device compresses and restores in a millisecond, roughly.
 _COMPRESSION_SPEED = {
     ("bf16", "cpu"): 1.2e6,
-    ("powersgd", "cpu"): 4e5,
+    ("powersgd", "cpu"): 6e5,
     ("bf16", "cuda"): 1e8,
     ("powersgd", "cuda"): 1e7,
 }

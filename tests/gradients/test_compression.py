@@ -1,10 +1,17 @@
+import os
+
 import pytest
 import torch
-from harness import Net, fails, run, same_as_one_device, samples
+import torch.distributed as dist
+from harness import Net, fails, in_processes, run, same_as_one_device, samples
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_dpx import PhaseMonitor
+from lightning_dpx._private.autograd import flatten, unflatten
+from lightning_dpx.gradients.compression import PowerSGD, _Bucket
+from lightning_dpx.gradients.processes import world
 
 
 def wide():
@@ -23,6 +30,22 @@ def test_powersgd_is_exact_for_ten_steps_and_then_still_learns():
         return module.loss(samples()[:]).detach()
 
     same_as_one_device(job, "ddp", tolerance=0.05)
+
+
+def test_powersgd_sums_as_torchs_hook_does_with_its_own_error_feedback():
+    def job():
+        dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
+        ours, state = PowerSGD(world()), PowerSGDState(None, 4, 10)
+        torch.manual_seed(rank)
+        for _ in range(16):
+            gradients = [torch.randn(shape, dtype=torch.float64) for shape in ((40, 10, 2, 2), (40,), (), (30, 50))]
+            flat = flatten(gradients)
+            gradients[0] = gradients[0].to(memory_format=torch.channels_last)
+            powerSGD_hook(state, expected := _Bucket(flat, unflatten(flat, gradients))).wait()
+            ours(range(4), gradients, None, False)()
+            torch.testing.assert_close(gradients, [3 * mean for mean in expected.views], rtol=0, atol=1e-9)
+
+    in_processes(job, 3)
 
 
 @pytest.mark.parametrize(("compression", "most"), [("bf16", 0.26), ("powersgd", 0.3)])
