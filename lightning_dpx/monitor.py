@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_dpx import settings
 from lightning_dpx._private import trainer as inside
+from lightning_dpx._private.distributed import default_store
 from lightning_dpx.batching.shards import guess_size
 from lightning_dpx.modes.base import Mode
 from lightning_dpx.report.diagnosis import diagnose
@@ -123,7 +124,7 @@ class _Run:
         followers = runner.attach(lambda device: Timeline(clocks.clock_for(device), IDLE)) if runner else []
         self._timelines = [Timeline(clocks.clock_for(trainer.strategy.root_device)), *followers]
         self._devices = processes + len(followers)
-        mail = Mail(inside.default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
+        mail = Mail(default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
         summary = Summary(list(range(self._devices)), bool(followers), sees_communication)
         self._recorder = Recorder(self._timelines, self._rank, summary, mail)
         self._tap = Tap(trainer, self._timelines[0], self._end_step)

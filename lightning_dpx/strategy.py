@@ -1,7 +1,7 @@
 """`DPXStrategy`: checks its options, picks the mode, and delegates to it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from inspect import signature
 from typing import Any, Literal, TypeVar
@@ -193,9 +193,10 @@ class DPXStrategy(Base):
     @override
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
-        trainer: Any = model.trainer
+        trainer: Any = inside.trainer_of(model)
         if (
             self.options.profile
+            and getattr(trainer, "strategy", None) is self
             and not trainer.barebones
             and not any(isinstance(c, PhaseMonitor) for c in trainer.callbacks)
         ):
@@ -294,7 +295,7 @@ class DPXStrategy(Base):
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         """Lightning runs each closure that only accumulates inside this context."""
-        with super().block_backward_sync():
+        with nullcontext() if self._running.passes.reduces_every_batch else super().block_backward_sync():
             yield
             if self._running.module.automatic_optimization:
                 self._running.end_closure(None)

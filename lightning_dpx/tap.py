@@ -10,7 +10,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dpx._private.autograd import EngineCall, intercepted
+from lightning_dpx._private.autograd import EngineCall, Interception
 from lightning_dpx._private.trainer import TRANSFER_HOOKS, untapped
 from lightning_dpx.patching import replaced
 from lightning_dpx.timing import timeline as t
@@ -100,9 +100,9 @@ class Tap(Profiler):
         stack, trainer = ExitStack(), self._trainer
         stack.enter_context(replaced(trainer, "profiler", self))
         methods = untapped(trainer)
-        methods["wait"] += [(trainer.strategy, name) for name in ("barrier", "broadcast", "reduce", "all_gather")]
+        methods["wait"] += [(trainer.strategy, name) for name in ("barrier", "broadcast", "all_gather")]
         if not sees_passes and not trainer.lightning_module.automatic_optimization:
-            stack.enter_context(intercepted(_within(t.phase["backward"], EngineCall.run)))
+            stack.enter_context(Interception(_within(t.phase["backward"], EngineCall.run)))
             methods["optimizer"] = [(optimizer, "step") for optimizer in trainer.optimizers]
         for name, places in methods.items():
             for owner, method in places:

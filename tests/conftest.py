@@ -7,6 +7,15 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:40", metavar="FIRST:END", help="the seeds of the differential test")
+
+
+def pytest_generate_tests(metafunc):
+    if "differential_seed" in metafunc.fixturenames:
+        metafunc.parametrize("differential_seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -22,21 +23,27 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch._dynamo  # like the next, imported lazily, and so once for all forked jobs
 import torch.nn.functional as F
+import torch.utils.tensorboard
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dpx import DPXStrategy
 
 ROOT = Path(__file__).parent.parent
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 both_modes = pytest.mark.parametrize("mode", ["dp", "ddp"])
+#: For a comparison with plain Lightning, which has to hold on one device too.
+every_mode = pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
 two_and_three = pytest.mark.parametrize("devices", [2, 3])
 
 
 @dataclass
 class On:
-    """Where a job runs. The mode "plain" is the oracle: Lightning alone, on one device, with the global batch."""
+    """Where a job runs. The mode "plain" is the oracle: Lightning alone, on one device, with the global batch.
+
+    Its Trainer has a user's defaults: the profiler, the sanity check, TensorBoard, checkpoints and the progress bar.
+    """
 
     mode: str
     devices: int
@@ -46,15 +53,19 @@ class On:
     def plain(self):
         return self.mode == "plain"
 
+    @property
+    def alone(self):
+        return self.mode in ("plain", "single")
+
     def batch(self, per_device):
-        return per_device * (self.devices if self.mode in ("plain", "single") else 1)
+        return per_device * (self.devices if self.alone else 1)
 
     def loader(self, dataset, per_device=4, **options):
         return DataLoader(dataset, self.batch(per_device), **options)
 
     def trainer(self, dpx=None, **options):
-        options = {**QUIET, "precision": "64-true", "max_epochs": 2, "num_sanity_val_steps": 0, **options}
-        devices, dpx = 1 if self.mode in ("plain", "single") else self.devices, {"profile": False, **(dpx or {})}
+        options = {"precision": "64-true", "max_epochs": 2, **options}
+        devices, dpx = 1 if self.alone else self.devices, dict(dpx or {})
         if self.cuda and devices > torch.cuda.device_count():
             dpx["parallel_devices"] = [torch.device("cuda", 0)] * devices
             dpx["process_group_backend"], devices = "gloo", 1
@@ -88,6 +99,7 @@ def free_port():
 
 
 def _child(job, environment, pipe, deadline):
+    os.setpgid(0, 0)  # so that its loader workers can be ended with it
     gc.freeze()  # or a collection that is due in the parent holds up a step in every child, for the parent's heap
     os.environ.update(environment)
     faulthandler.dump_traceback_later(deadline - 1, file=sys.__stderr__)
@@ -131,6 +143,8 @@ def in_processes(job, processes=1, deadline=60, may_raise=False):
                     results[children[pipe][0]] = Raised("The process died.")
     finally:
         for _, child in children.values():
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
             child.kill()
             child.join()
     failures = [result.text for result in results.values() if isinstance(result, Raised)]

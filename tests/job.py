@@ -38,8 +38,8 @@ if __name__ == "__main__":
     pl.seed_everything(0)
     module = Net() if scenario == "train" else Fated()
     options = {} if scenario == "train" else {"max_epochs": 10**6, "callbacks": [Noting(), OnExceptionCheckpoint(".")]}
-    options.update(enable_checkpointing=scenario != "train", logger=True, num_nodes=nodes)
+    options.update(num_nodes=nodes)
     on = On(mode, 2 // nodes)
-    trainer = on.trainer({"profile": True}, **options)
+    trainer = on.trainer(**options)
     trainer.fit(module, on.loader(samples(), shuffle=True))
     torch.save(module.state_dict(), f"weights{trainer.global_rank}.pt")

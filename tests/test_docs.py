@@ -33,8 +33,14 @@ class Model(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         return F.cross_entropy(self(batch[0]), batch[1])
 
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", F.cross_entropy(self(batch[0]), batch[1]))
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+BLOCKS["README-on-one-device"] = BLOCKS["README-0"].replace("devices=2", "devices=1")
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -45,6 +51,7 @@ def test_a_block_runs(name, monkeypatch):
         dataset = TensorDataset(torch.randn(64, 4), torch.randint(3, (64,)))
         names = {key: getattr(lightning_dpx, key) for key in lightning_dpx.__all__}
         names.update(globals(), dataset=dataset, loader=DataLoader(dataset, 4), model=Model())
+        names.update(validation_loader=DataLoader(dataset, 5))
         exec(BLOCKS[name], names)
         if "similarity" in names:
             names["similarity"].close()

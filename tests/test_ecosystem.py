@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import Net, both_modes, fails, in_processes, mlp, run, same_as_one_device, samples
+from harness import Net, both_modes, every_mode, fails, in_processes, mlp, run, same_as_one_device, samples
 from lightning.pytorch import callbacks as c
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos import BoringModel, LightningLSTM, LightningTransformer
@@ -20,7 +20,7 @@ from torch import nn
 from lightning_dpx import loss_weight
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("model", [BoringModel, ManualOptimBoringModel])
 def test_boring_models(mode, model):
     def job(on):
@@ -49,12 +49,12 @@ def without_dropout(module):
     return module
 
 
-@both_modes
+@every_mode
 def test_the_transformer_demo(mode):
     same_as_one_device(lambda on: on.fit(without_dropout(LightningTransformer(50)), on.loader(text(21))), mode)
 
 
-@both_modes
+@every_mode
 def test_the_lstm_demo_which_carries_a_hidden_state_for_each_row(mode):
     def job(on):
         loader = torch.utils.data.DataLoader(text(24), batch_sampler=SequenceSampler(text(24), 6))
@@ -114,25 +114,25 @@ def with_callback(make):
         options = {"enable_checkpointing": isinstance(callback, c.Checkpoint), "logger": CSVLogger(on.mode, version=0)}
         options.update(enable_progress_bar=isinstance(callback, c.ProgressBar), log_every_n_steps=1, max_epochs=4)
         loaders = on.loader(samples(25), shuffle=True), on.loader(samples(13))
-        return on.fit(module, *loaders, callbacks=[callback], dpx={"profile": True}, **options)
+        return on.fit(module, *loaders, callbacks=[callback], **options)
 
     return job
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_callback(mode, name):
     same_as_one_device(with_callback(CALLBACKS[name]), mode, 3)
 
 
 @pytest.mark.heavy
-@both_modes
+@every_mode
 @pytest.mark.parametrize("name", ["RichProgressBar", "RichModelSummary"])
 def test_rich_callback(mode, name):
     same_as_one_device(with_callback(getattr(c, name)), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_weight_averaging_recomputes_batchnorm_statistics(mode):
     def job(on):
         averaging = c.StochasticWeightAveraging(0.05, swa_epoch_start=2)
@@ -141,10 +141,10 @@ def test_weight_averaging_recomputes_batchnorm_statistics(mode):
     same_as_one_device(job, mode, tolerance=1e-6)
 
 
-@both_modes
+@every_mode
 def test_the_tuner_finds_one_devices_learning_rate(mode):
     def job(on):
-        trainer, module, loader = on.trainer({"profile": True}), Tuned(), on.loader(samples())
+        trainer, module, loader = on.trainer(), Tuned(), on.loader(samples())
         Tuner(trainer).lr_find(module, loader, num_training=30)
         trainer.fit(module, loader)
         return module.lr, module.state_dict()
@@ -160,7 +160,7 @@ def test_lightning_refuses_its_batch_size_finder(mode):
     fails(lambda on: on.fit(module, callbacks=[c.BatchSizeFinder()]), mode, "not supported with distributed")
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize(
     "options",
     [
@@ -176,7 +176,7 @@ def test_lightning_refuses_its_batch_size_finder(mode):
 )
 def test_trainer_flags(mode, options):
     def job(on):
-        trainer, module = on.trainer({"profile": True}, **options), Tuned()
+        trainer, module = on.trainer(**options), Tuned()
         trainer.fit(module, on.loader(samples(), shuffle=True), on.loader(samples(19)))
         return module.state_dict(), trainer.global_step, trainer.callback_metrics
 
@@ -241,7 +241,7 @@ class Pretrained(Net):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-@both_modes
+@every_mode
 def test_distilgpt2_with_a_padding_collator(mode):
     class Finetuned(Pretrained):
         def training_step(self, batch, batch_idx):
@@ -270,7 +270,7 @@ def test_distilgpt2_with_a_padding_collator(mode):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-@both_modes
+@every_mode
 def test_resnet_50_with_sync_batchnorm(mode):
     class Finetuned(Pretrained):
         def training_step(self, batch, batch_idx):

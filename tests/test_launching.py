@@ -123,7 +123,7 @@ def test_memory_is_flat_over_ten_thousand_steps(mode):
             return self.last
 
     def job(on):
-        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=20, dpx={"profile": True})
+        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=20)
         return Watching.readings
 
     for (early_bytes, early_objects), (late_bytes, late_objects) in run(job, mode, deadline=200):

@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 import pytest
 import stand_in
 import torch
-from harness import Manual, Net, On, both_modes, in_processes, run, same_as_one_device, samples
+from harness import Manual, Net, On, both_modes, every_mode, in_processes, run, same_as_one_device, samples
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.profilers import SimpleProfiler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -78,7 +78,7 @@ def profiled(on, module, steps=25, per_device=4, validation=None, **options):
     return report
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 @pytest.mark.parametrize(
     ("place", "kind"), [("data", "input"), ("forward", "compute"), ("optimizer", "optimizer"), ("hooks", "hooks")]
 )
@@ -118,7 +118,7 @@ def test_a_large_model_with_a_tiny_batch_is_bound_by_communication():
     assert "accumulate_grad_batches=4" in report.verdict.advice[0]
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_many_products_are_curvature(mode):
     class Probing(Manual):
         def training_step(self, batch, batch_idx):
@@ -250,7 +250,7 @@ def test_beside_lightnings_single_device_strategy():
     assert (report.mode, report.devices, report.global_batch, report.verdict.phase) == ("single", 1, 8, "backward")
 
 
-@both_modes
+@every_mode
 def test_profiling_changes_no_weights_and_survives_a_full_disk(mode):
     Path("full").mkdir()
 
@@ -274,7 +274,7 @@ def test_a_monitor_on_one_rank_only_does_not_hang():
     assert run(job, "ddp") == [(11, 1), None]
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_on_the_stand_in_device_queued_work_is_charged_to_backward(mode):
     cuda, device = stand_in.Device(), torch.device("cpu")
 

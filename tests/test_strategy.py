@@ -5,7 +5,7 @@ import logging
 import lightning.pytorch as pl
 import pytest
 import torch
-from harness import QUIET, Net, On, both_modes, fails, mlp, python, run, same_as_one_device, samples
+from harness import Net, On, both_modes, every_mode, fails, mlp, python, run, same_as_one_device, samples
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos import BoringModel
 from torch import nn
@@ -100,7 +100,7 @@ def test_a_run_leaves_torch_and_the_module_as_they_were(mode):
         module = Net(mlp(nn.BatchNorm1d(8)))
         On("plain", 2).fit(module)
         before = state()
-        on.fit(module, sync_batchnorm=True, dpx={"profile": True})
+        on.fit(module, sync_batchnorm=True)
         return state() == before
 
     assert all(run(job, mode))
@@ -109,17 +109,17 @@ def test_a_run_leaves_torch_and_the_module_as_they_were(mode):
 @both_modes
 def test_a_checkpoint_resumes_in_plain_lightning_without_this_package(mode, tmp_path):
     def job(on):
-        on.trainer({"profile": True}, enable_checkpointing=True, max_epochs=1, precision=32).fit(BoringModel())
+        on.trainer(enable_checkpointing=True, max_epochs=1, precision=32).fit(BoringModel())
 
     run(job, mode)
-    script = f"""
+    script = """
 import sys, glob, warnings, torch, lightning.pytorch as pl
 from lightning.pytorch.demos import BoringModel
 sys.modules["lightning_dpx"] = None
 warnings.filterwarnings("error", "Be aware")
-(path,) = glob.glob("checkpoints/*.ckpt")
+(path,) = glob.glob("lightning_logs/*/checkpoints/*.ckpt")
 torch.load(path, weights_only=True)
-trainer = pl.Trainer(max_epochs=2, **{QUIET | {"enable_checkpointing": True}})
+trainer = pl.Trainer(max_epochs=2, enable_progress_bar=False, enable_model_summary=False)
 trainer.fit(BoringModel(), ckpt_path=path)
 print(trainer.global_step)
 """
@@ -141,7 +141,7 @@ def resumable(on, epochs, resume=None, dropout=0.0, saving=None, generator=False
     return module.state_dict()
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 @pytest.mark.parametrize("options", [{}, {"saving": {"save_on_train_epoch_end": False}}, {"generator": True}])
 def test_resuming_matches_the_uninterrupted_run(mode, options):
     whole = run(lambda on: resumable(on, 4, dropout=0.3, **options), mode)
@@ -200,7 +200,7 @@ def test_should_stop_on_all_ranks_stops_at_once_and_on_one_within_a_step(hook, r
         trainer.should_stop |= trainer.global_step == 4 and trainer.global_rank in ranks
 
     def job(on):
-        trainer = on.trainer({"profile": True}, max_epochs=5, callbacks=[pl.callbacks.LambdaCallback(**{hook: stop})])
+        trainer = on.trainer(max_epochs=5, callbacks=[pl.callbacks.LambdaCallback(**{hook: stop})])
         trainer.fit(Validated(), on.loader(samples(45 if "batch" in hook else 29)), on.loader(samples(5)))
         return trainer.global_step
 

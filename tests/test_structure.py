@@ -3,14 +3,20 @@
 import ast
 import hashlib
 import inspect
+import json
+import pkgutil
 import re
 import textwrap
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
 import torch
 from harness import ROOT
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from lightning_dpx._private import combined, loops, results
 
 PACKAGE = ROOT / "lightning_dpx"
 
@@ -68,6 +74,7 @@ def test_every_private_attribute_that_we_name_exists_upstream():
         for path in Path(import_module(package).__file__).parent.glob(pattern):
             upstream.update(re.findall(r"\b_[a-zA-Z]\w*", path.read_text(errors="replace")))
     upstream.update(dir(torch), dir(import_module("torch._C")), dir(torch.ones(1).requires_grad_().exp().grad_fn))
+    upstream.update(dir(torch.nn.Embedding(1, 1)(torch.tensor(0)).grad_fn), ["_patch_engine_backward"])
     for path in (PACKAGE / "_private").glob("*.py"):
         source = path.read_text()
         own = set(re.findall(r"(?:^|\n)(?:def |class )?(_\w+)|self\.(_\w+)(?::[^=\n]+)? =|def (_\w+)\(", source))
@@ -75,25 +82,72 @@ def test_every_private_attribute_that_we_name_exists_upstream():
         assert names - {"_private", "_fetcher"} <= upstream | {"_should_skip_dynamo"}, path
 
 
-#: The methods of Lightning that `_private/loops.py` replaces with a version of its own, by a digest of their code.
-#: When one changes, carry the change over, and then update its digest.
-REWRITTEN = {
-    "loops._EvaluationLoop._evaluation_step": "9cbfa5c2",
-    "loops._PredictionLoop._predict_step": "428ad36c",
-    "loops._TrainingEpochLoop._build_kwargs": "bf43e409",
-    "loops._TrainingEpochLoop.on_run_start": "5cd6067a",
-    "loops.optimization._AutomaticOptimization._training_step": "86aca1d7",
-    "strategies.DDPStrategy.setup": "3ebdecff",
-}
+#: Lightning's and torchmetrics' methods that we replace or whose logic we repeat, beside those that our subclasses of
+#: Lightning's private classes override.
+RELIED_ON = [
+    "lightning.pytorch.loops._EvaluationLoop.increment_progress_to_evaluation_end",
+    "lightning.pytorch.loops._EvaluationLoop.run",
+    "lightning.pytorch.loops._FitLoop.setup_data",
+    "lightning.pytorch.loops._TrainingEpochLoop.reset",
+    "lightning.pytorch.loops.fetchers._PrefetchDataFetcher.__next__",
+    "lightning.pytorch.strategies.DDPStrategy._register_ddp_hooks",
+    "lightning.pytorch.strategies.DDPStrategy.setup",
+    "lightning.pytorch.strategies.DDPStrategy.setup_environment",
+    "lightning.pytorch.strategies.DDPStrategy.teardown",
+    "lightning.pytorch.trainer.connectors.signal_connector._SignalConnector._sigterm_notifier_fn",
+    "lightning.pytorch.trainer.connectors.signal_connector._SignalConnector.register_signal_handlers",
+]
+PINS = Path(__file__).with_name("lightning_pins.json")
 
 
-def digest(place):
-    module, owner, method = place.rsplit(".", 2)
-    source = inspect.getsource(getattr(getattr(import_module(f"lightning.pytorch.{module}"), owner), method))
-    calls = [node.attr for node in ast.walk(ast.parse(textwrap.dedent(source))) if isinstance(node, ast.Attribute)]
-    return hashlib.sha256(" ".join(sorted(calls)).encode()).hexdigest()[:8]
+def pinned_methods():
+    methods = {place: pkgutil.resolve_name(place) for place in RELIED_ON}
+    for module in (loops, combined, results):
+        for _, ours in inspect.getmembers(module, inspect.isclass):
+            stock = next((cls for cls in ours.__mro__ if cls.__module__.startswith("lightning.")), None)
+            for name in vars(ours) if ours.__module__ == module.__name__ else ():
+                method = getattr(stock, name, None)
+                if inspect.isfunction(method := getattr(method, "fget", method)):
+                    methods[f"{stock.__module__}.{stock.__name__}.{name}"] = method
+    return methods
 
 
-@pytest.mark.parametrize("place", REWRITTEN)
-def test_what_we_rewrite_of_lightning_has_not_changed(place):
-    assert digest(place) == REWRITTEN[place]
+def logic(node):
+    """A syntax tree without its docstrings, in a form that is the same in every version of Python."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return None
+    if isinstance(node, ast.AST):
+        return [type(node).__name__, *logic([value for _, value in ast.iter_fields(node)])]
+    if isinstance(node, list):
+        return [part for part in map(logic, node) if part not in (None, [], "")]
+    return node
+
+
+def digest(source):
+    return hashlib.sha256(repr(logic(ast.parse(textwrap.dedent(source)))).encode()).hexdigest()[:8]
+
+
+def test_what_we_override_of_lightning_has_not_changed():
+    """When a method has, carry the change over, and then update its digest."""
+    digests = {place: digest(inspect.getsource(method)) for place, method in pinned_methods().items()}
+    assert digests == json.loads(PINS.read_text())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "noticed"),
+    [
+        ("if not trainer.sanity_checking", "if trainer.sanity_checking", True),
+        ("is_last_batch and trainer", "is_last_batch or trainer", True),
+        ("+= 1", "+= 2", True),
+        ("Runs the actual", "Does the", False),
+    ],
+)
+def test_a_pin_notices_a_change_of_logic_and_none_of_words(old, new, noticed):
+    source = inspect.getsource(loops._EvaluationLoop._evaluation_step)
+    assert old in source and (digest(source) != digest(source.replace(old, new))) == noticed
+
+
+def test_lightning_is_capped_at_the_minor_version_that_is_pinned():
+    (requirement,) = [r for r in map(Requirement, metadata.requires("lightning-dpx")) if r.name == "lightning"]
+    major, minor = Version(metadata.version("lightning")).release[:2]
+    assert f"{major}.{minor + 1}.0" not in requirement.specifier

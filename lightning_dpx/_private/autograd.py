@@ -38,16 +38,43 @@ class EngineCall:
         )
 
 
-def intercepted(handler: Callable[[EngineCall], Any]) -> AbstractContextManager[None]:
-    """Send every `backward` and `autograd.grad` to `handler`, except those made inside another one."""
+class Interception:
+    """While entered, sends every `backward` and `autograd.grad` to `handler`, except those made inside another one."""
 
-    @torch.compiler.disable
-    def door(*args: Any, **kwargs: Any) -> Any:
-        if inside_backward():
-            return _run_engine(*args, **kwargs)
-        return handler(EngineCall(*args, **kwargs))
+    def __init__(self, handler: Callable[[EngineCall], Any]) -> None:
+        self._calls = 0
 
-    return replaced(torch.autograd, "_engine_run_backward", door)
+        @torch.compiler.disable
+        def door(*args: Any, **kwargs: Any) -> Any:
+            self._calls += 1
+            if inside_backward():
+                return _run_engine(*args, **kwargs)
+            return handler(EngineCall(*args, **kwargs))
+
+        self._door = door
+        self._patch = replaced(torch.autograd, "_engine_run_backward", door)
+
+    def __enter__(self) -> "Interception":
+        self._patch.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._patch.__exit__(*exception)
+
+    def require(self) -> None:
+        """Raise unless backward passes still come to the handler, be it through someone else's wrapper."""
+        if torch.autograd._engine_run_backward is self._door:
+            return
+        before = self._calls
+        with torch.inference_mode(False), torch.enable_grad():
+            probe = torch.zeros((), requires_grad=True, device="cpu")
+            torch.autograd.grad(probe + 1, probe)
+        if self._calls == before:
+            raise RuntimeError(
+                "Something has replaced `torch.autograd._engine_run_backward`, through which `DPXStrategy` weighs and"
+                " sums gradients. `torch.compiler._patch_engine_backward` does that. Run such code before or after the"
+                " Trainer's call, or have it put back the function that it found."
+            )
 
 
 def inside_backward() -> bool:
@@ -77,6 +104,10 @@ def result_shape(node: Node, position: int) -> list[int]:
     return node._input_metadata[position].shape
 
 
+def gives_sparse_gradient(node: Node) -> bool:
+    return type(node).__name__.startswith("Embedding") and getattr(node, "_saved_sparse", False)
+
+
 def version(tensor: Tensor) -> int:
     """A count of in-place edits. Tensors made in inference mode keep none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -91,7 +122,10 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
+    if any(map(Tensor.is_conj, targets)):  # which the fused copy refuses
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+    elif targets:
         torch._foreach_copy_(list(targets), list(sources))
 
 

@@ -1,9 +1,10 @@
 """The insides of `DataLoader`."""
 
 import copy
+import sys
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 Loader = TypeVar("Loader", bound=DataLoader)
 
@@ -19,3 +20,36 @@ def stop_workers(loader: Any) -> None:
     if (iterator := getattr(loader, "_iterator", None)) is not None and isinstance(loader, DataLoader):
         getattr(iterator, "_shutdown_workers", lambda: None)()
         loader._iterator = None
+
+
+def has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _torchdata(module: str, name: str) -> Any:
+    """One of torchdata's classes, if the user has imported that package."""
+    return getattr(sys.modules.get(f"torchdata.stateful_dataloader.{module}"), name, None)
+
+
+def is_torchdata_loader(loader: Any) -> bool:
+    stateful = _torchdata("stateful_dataloader", "StatefulDataLoader")
+    return stateful is not None and type(loader).__iter__ is stateful.__iter__
+
+
+def is_plain_batch_sampler(sampler: Any) -> bool:
+    """Whether it only cuts another sampler's sequence at one size."""
+    return type(sampler) in (BatchSampler, _torchdata("sampler", "BatchSampler"))
+
+
+def attributes_of(loader: Any) -> dict[str, Any]:
+    """All that a loader holds, except its running iteration."""
+    return {name: value for name, value in vars(loader).items() if name != "_iterator"}
+
+
+def has_workers(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
+def has_plain_iter(loader: DataLoader) -> bool:
+    """Whether nothing of the user's sees the loader's batches after `collate_fn`."""
+    return type(loader).__iter__ is DataLoader.__iter__ or is_torchdata_loader(loader)

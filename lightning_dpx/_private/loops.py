@@ -1,6 +1,6 @@
 """Lightning's loops, taught to take `Shards` and to call on the mode."""
 
-import copy
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -13,12 +13,11 @@ from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_dpx._private.loaders import stop_workers
-from lightning_dpx._private.modules import tree_unflatten
+from lightning_dpx._private.combined import combining
 from lightning_dpx._private.results import Results
 from lightning_dpx.patching import replaced
 
@@ -35,36 +34,6 @@ def _refuse_dataloader_iter(fetcher: Any) -> None:
         )
 
 
-class _Loaders(CombinedLoader):
-    """Iterates our stand-ins, and shows the user plain loaders."""
-
-    runner: Any
-
-    @property
-    def iterables(self) -> Any:
-        return tree_unflatten([getattr(loader, "view", loader) for loader in self._flattened], self._spec)
-
-    def __iter__(self) -> Any:
-        if self._mode != "sequential":
-            self.runner.cut_alike(self._flattened, cycling=self._mode == "max_size_cycle")
-        return super().__iter__()
-
-    def reset(self) -> None:
-        super().reset()
-        for loader in self._flattened:
-            stop_workers(getattr(loader, "iterated", None))
-
-
-def _request(source: Any, runner: Any, default: str) -> CombinedLoader:
-    """Lightning writes its stand-ins into a `CombinedLoader`, so it gets a copy."""
-    loaders = type(source).dataloader(source)
-    combined: Any = copy.copy(loaders) if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, default)  # type: ignore[arg-type]
-    base = type(combined)
-    combined.__class__ = _Loaders if base is CombinedLoader else type(base.__name__, (_Loaders, base), {})
-    combined.runner = runner
-    return combined
-
-
 class _Unwrapping:
     """A fetcher that hands the step's shards to the mode, and this process's first batch to the loop."""
 
@@ -73,7 +42,7 @@ class _Unwrapping:
 
     def __next__(self) -> tuple[Any, int, int]:
         tree, batch_idx, dataloader_idx = next(self._fetcher)
-        return self._mode.begin_batch(tree)[0], batch_idx, dataloader_idx
+        return next(iter(self._mode.begin_batch(tree)), None), batch_idx, dataloader_idx
 
     @property
     def done(self) -> bool:
@@ -94,12 +63,33 @@ class EpochLoop(_TrainingEpochLoop):
         return kwargs
 
     def on_run_start(self, data_fetcher: Any) -> None:
-        fit_loop = self.trainer.fit_loop
-        fetches_anew = self.trainer.current_epoch > 0 and not fit_loop.is_resuming and not self.restarting
-        stateless = fit_loop._combined_loader is not None and not fit_loop._combined_loader._state_dicts()
-        if _mode(self).begin_epoch() and not fetches_anew and stateless:
-            iter(data_fetcher)  # the first one was made before the random state was restored
+        mode, fit_loop = _mode(self), self.trainer.fit_loop
+        mode.begin_epoch()
+        if mode.loaders_waited:
+            data_fetcher.combined_loader.waiting = False
+            mode.bookmark.before_pass()
+            if self.trainer.current_epoch == 0 or fit_loop.is_resuming or self.restarting:  # or Lightning does it
+                iter(data_fetcher)
         super().on_run_start(data_fetcher)
+        mode.bookmark.inside_pass(fetched=False)
+
+    def advance(self, data_fetcher: Any) -> None:
+        mode = _mode(self)
+        if self.restarting and mode.loaders_waited:
+            skip = mode.bookmark.drawing_nothing()(self.val_loop.increment_progress_to_evaluation_end)
+            resuming: Any = replaced(self.val_loop, "increment_progress_to_evaluation_end", skip)
+        else:
+            resuming = nullcontext()
+        mode.bookmark.in_batch = True
+        with resuming:
+            super().advance(data_fetcher)
+        mode.bookmark.in_batch = False
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        super().on_advance_end(data_fetcher)
+        # A checkpoint holds no gradients, and Lightning does not resume well between an epoch's last batch and its end.
+        if not (self._should_accumulate() or self._is_training_done):
+            _mode(self).requeue_if_asked()
 
 
 class ShardedEpochLoop(EpochLoop):
@@ -110,7 +100,7 @@ class ShardedEpochLoop(EpochLoop):
         _refuse_dataloader_iter(data_fetcher)
         mode = _mode(self)
         try:
-            super().advance(_Unwrapping(data_fetcher, mode))  # type: ignore[arg-type]
+            super().advance(_Unwrapping(data_fetcher, mode))
         except StopIteration:
             if mode.batches:
                 mode.skip_rest_of_epoch()
@@ -119,6 +109,14 @@ class ShardedEpochLoop(EpochLoop):
             mode.end_batch()
         mode.settle_stopping()
 
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        """Under a `val_check_interval` that is a time, go by what the ranks have agreed, not by this rank's clock."""
+        trainer: Any = self.trainer
+        if trainer._val_check_time_interval is None or (due := _mode(self).validation_is_due) is None:
+            return super()._should_check_val_fx(data_fetcher)
+        with replaced(trainer, "_last_val_time", -math.inf if due else math.inf):
+            return super()._should_check_val_fx(data_fetcher)
+
     @property
     def done(self) -> bool:
         _mode(self).settle_stopping()
@@ -126,6 +124,9 @@ class ShardedEpochLoop(EpochLoop):
 
 
 class _Automatic(_AutomaticOptimization):
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return _mode(self).with_global_loss(super().run(*args, **kwargs))
+
     def _training_step(self, kwargs: Any) -> Any:
         """As Lightning's, but a rank may return None."""
         output = call._call_strategy_hook(self.trainer, "training_step", *kwargs.values())
@@ -134,6 +135,22 @@ class _Automatic(_AutomaticOptimization):
 
 
 class _Fit(_FitLoop):
+    def _load_combined_loader_states(self) -> None:
+        states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
+        loaders: Any = self._combined_loader
+        loaders.waiting = _mode(self).bookmark.restore_loaders(states if self.restarting else [])
+
+    def on_advance_start(self) -> None:
+        _mode(self).before_epoch()
+        super().on_advance_start()
+
+    def on_advance_end(self) -> None:
+        _mode(self).bookmark.in_batch = False
+        super().on_advance_end()
+        _mode(self).requeue_if_asked()
+
+
+class _ShardedFit(_Fit):
     def on_run_start(self) -> None:
         super().on_run_start()
         _mode(self).settle_stopping()
@@ -153,6 +170,18 @@ class _Fit(_FitLoop):
         with replaced(call, "_call_lightning_module_hook", then_settle):
             super().on_advance_end()
         mode.settle_stopping()
+
+    def on_run_end(self) -> None:
+        _mode(self).end_training()
+        super().on_run_end()
+
+
+def _heed_signals(loop: Any) -> None:
+    """After a batch of evaluation or prediction."""
+    if not _mode(loop).fitting:
+        _mode(loop).requeue_if_asked()
+    if not loop.batch_progress.is_last_batch and loop.trainer.received_sigterm:
+        raise SIGTERMException
 
 
 def _transferred(loop: Any, tree: Any, dataloader_idx: int) -> list[Any]:
@@ -189,6 +218,8 @@ class _Evaluation(_EvaluationLoop):
             if shards:
                 step_args = self._build_step_args_from_hook_kwargs(arguments[0], f"{stage}_step")
                 call._call_strategy_hook(trainer, f"{stage}_step", *step_args)
+            else:
+                mode.sit_out(f"{stage}_step")
             self.batch_progress.increment_processed()
             for output, kwargs in mode.each_shard(zip(mode.outputs, arguments)):
                 kwargs["batch"] = mode.brought_home(kwargs["batch"])
@@ -201,8 +232,7 @@ class _Evaluation(_EvaluationLoop):
             self._has_run = True
             connector.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
             self._seen_batches_per_dataloader[dataloader_idx] += 1
-        if not self.batch_progress.is_last_batch and trainer.received_sigterm:
-            raise SIGTERMException
+        _heed_signals(self)
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -218,11 +248,17 @@ class _Evaluation(_EvaluationLoop):
 
 
 class _Prediction(_PredictionLoop):
+    def _predict_step(self, *args: Any, **kwargs: Any) -> None:
+        super()._predict_step(*args, **kwargs)
+        _heed_signals(self)
+
+
+class _ShardedPrediction(_PredictionLoop):
     def on_run_start(self) -> None:
         super().on_run_start()
         _mode(self).begin_evaluation()
-        #: For each loader, the rank that holds each shard so far.
-        self._holders: list[list[int]] = [[] for _ in range(self.num_dataloaders)]
+        #: For each loader, the rank that holds each shard so far. This rank's own that came out as None are None.
+        self._holders: list[list[int | None]] = [[] for _ in range(self.num_dataloaders)]
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, mode, holders = self.trainer, _mode(self), self._holders[dataloader_idx]
@@ -230,8 +266,10 @@ class _Prediction(_PredictionLoop):
         writes_epoch = any(isinstance(c, BasePredictionWriter) and c.interval.on_epoch for c in trainer.callbacks)  # type: ignore[attr-defined]
         try:
             shards = _transferred(self, batch, dataloader_idx)
-            first = len(holders) + sum(map(bool, batch.counts[: mode.seat.local[0]]))
-            holders += [rank for rank, count in enumerate(batch.counts) if count]
+            first = len(holders) + sum(map(bool, mode.counts[: mode.seat.local[0]]))
+            holders += [rank for rank, count in enumerate(mode.counts) if count]
+            if not shards and mode.counts[mode.seat.local[0]]:
+                holders[first] = None
             indices = [list(shard) for shard in batch.indices or [[]] * len(shards)]
             arguments = [self._build_kwargs(shard, first + k, number) for k, shard in enumerate(shards)]
             self.batch_progress.increment_ready()
@@ -241,6 +279,8 @@ class _Prediction(_PredictionLoop):
             if shards:
                 step_args = self._build_step_args_from_hook_kwargs(arguments[0], "predict_step")
                 call._call_strategy_hook(trainer, "predict_step", *step_args)
+            else:
+                mode.sit_out("predict_step")
             self.batch_progress.increment_processed()
             for output, kwargs, self.current_batch_indices in mode.each_shard(zip(mode.outputs, arguments, indices)):
                 kwargs["batch"] = mode.brought_home(kwargs["batch"])
@@ -252,7 +292,9 @@ class _Prediction(_PredictionLoop):
                     self._predictions[dataloader_idx].append(move_data_to_device(output, "cpu"))
         finally:
             mode.end_batch()
+        mode.settle_batch(None)
         self.batch_progress.increment_completed()
+        _heed_signals(self)
 
     def _bar_counting_steps(self, step: int) -> Any:
         """The progress bar's total is in steps, while hooks get shard numbers."""
@@ -288,8 +330,8 @@ def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
     fit, epoch, connector = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer._logger_connector
     evaluations = (epoch.val_loop, trainer.validate_loop, trainer.test_loop)
     for loop in (fit, *evaluations, trainer.predict_loop):
-        request = partial(_request, loop._data_source, mode, "max_size_cycle" if loop is fit else "sequential")
-        stack.enter_context(replaced(loop._data_source, "dataloader", request))
+        stack.enter_context(combining(loop, mode, trains=loop is fit))
+    stack.callback(vars(trainer.predict_loop).pop, "_holders", None)
     stock_prepare = trainer._data_connector._prepare_dataloader
 
     def prepare(loader: Any, shuffle: bool, mode: RunningStage) -> Any:
@@ -300,12 +342,13 @@ def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
         return runner.prepare(loader, mode)
 
     stack.enter_context(replaced(trainer._data_connector, "_prepare_dataloader", prepare))
+    stack.enter_context(_recast(fit, _ShardedFit if sharded else _Fit))
     stack.enter_context(_recast(epoch, ShardedEpochLoop if sharded else EpochLoop))
+    stack.enter_context(_recast(trainer.predict_loop, _ShardedPrediction if sharded else _Prediction))
     if not sharded:
         return stack
 
-    for instance, cls in [(fit, _Fit), (epoch.automatic_optimization, _Automatic), (trainer.predict_loop, _Prediction)]:
-        stack.enter_context(_recast(instance, cls))
+    stack.enter_context(_recast(epoch.automatic_optimization, _Automatic))
     for loop in evaluations:
         stack.enter_context(_recast(loop, _Evaluation))
     for results in (epoch._results, *(loop._results for loop in evaluations)):

@@ -1,24 +1,25 @@
 """The insides of torchmetrics."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
+from torchmetrics.wrappers import BootStrapper, MinMaxMetric, Running
 
 from lightning_dpx._private.modules import OWN_ATTRIBUTES
 from lightning_dpx.patching import replaced
 
 METRICS = (Metric, MetricCollection)
+# Wrappers whose `forward` resets and computes the metrics inside. Those are intercepted, and the wrapper runs as it is.
+_TRANSPARENT = (MinMaxMetric, BootStrapper)
 
 
 def metrics_in(owners: Iterable[Any]) -> list[Any]:
@@ -69,7 +70,7 @@ class Interceptor:
     def watching(self, metrics: Iterable[Any]) -> ExitStack:
         stack = ExitStack()
         for metric in metrics:
-            for name in ("forward", "update", "compute", "reset"):
+            for name in () if isinstance(metric, _TRANSPARENT) else ("forward", "update", "compute", "reset"):
                 stack.enter_context(replaced(metric, name, partial(self._call, metric, name, getattr(metric, name))))
         return stack
 
@@ -85,50 +86,107 @@ class Interceptor:
 
 @contextmanager
 def state_kept(metric: Any) -> Iterator[None]:
+    """Afterwards the metric is as if the block had added no samples to it."""
     parts = [part for part in metric.modules() if isinstance(part, Metric)]
     saved = [(part._copy_state_dict(), part._update_count) for part in parts]
+    windows = [(window, updates_seen(window)) for window in windows_in(parts)]
     try:
         yield
     finally:
         for part, (state, updates) in zip(parts, saved):
             vars(part).update(state, _update_count=updates, _computed=None)
+        for window, seen in windows:
+            window._num_vals_seen = seen
+            skip_updates(window, 1)
 
 
-def synced_in_one_message() -> AbstractContextManager[None]:
-    """torchmetrics gathers state by state, and hangs or crashes if a rank's lists are shorter or empty."""
-    stock = Metric._sync_dist
-
-    def sync(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
-        if dist_sync_fn is not gather_all_tensors or not metric._reductions:
-            return stock(metric, dist_sync_fn, process_group)
-        group = process_group or metric.process_group
-        own = {name: move_data_to_device(getattr(metric, name), "cpu") for name in metric._reductions}
-        for name, reduction in metric._reductions.items():
-            if reduction is dim_zero_cat and isinstance(own[name], list) and own[name]:
-                own[name] = [dim_zero_cat(own[name])]
-        ranks: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(ranks, (metric.update_called, own), group)
-        states = [state for updated, state in ranks if updated] or [state for _, state in ranks]
-        for name, reduction in metric._reductions.items():
-            parts = move_data_to_device(
-                [state[name] for state in states], "cpu" if _on_cpu(metric, name) else metric.device
-            )
-            merged = (
-                torch.stack(parts) if isinstance(parts[0], Tensor) and _stackable(parts, reduction) else _joined(parts)
-            )
-            setattr(metric, name, reduction(merged) if callable(reduction) and len(merged) else merged)
-        return None
-
-    return replaced(Metric, "_sync_dist", sync)
+# `Running` keeps a slot for each of the latest updates.
 
 
-def _on_cpu(metric: Metric, name: str) -> bool:
-    return metric.compute_on_cpu and isinstance(getattr(metric, name), list)
+def windows_in(metrics: Iterable[Any]) -> list[Running]:
+    return [metric for metric in metrics if isinstance(metric, Running)]
 
 
-def _stackable(parts: list[Tensor], reduction: Any) -> bool:
-    return reduction is not dim_zero_cat or len({part.shape for part in parts}) == 1
+def updates_seen(window: Running) -> int:
+    return window._num_vals_seen
 
 
-def _joined(parts: list[Any]) -> list[Any]:
-    return [item for part in parts for item in (part if isinstance(part, list) else [part])]
+def skip_updates(window: Running, count: int) -> None:
+    """Move on as if by updates with no samples."""
+    for _ in range(count):
+        for name, default in window.base_metric._defaults.items():
+            blank: Any = default.clone().to(window.device) if isinstance(default, Tensor) else []
+            setattr(window, f"{name}_{window._num_vals_seen % window.window}", blank)
+        window._num_vals_seen += 1
+
+
+@contextmanager
+def adding_to_slot(window: Running, age: int) -> Iterator[None]:
+    """Have the block's update add to the one that was made `age` updates ago, counted from 1."""
+    seen = window._num_vals_seen
+    if not 0 < age <= min(seen, window.window):
+        yield
+        return
+    window._num_vals_seen -= age
+    for name in window.base_metric._defaults:
+        setattr(window.base_metric, name, getattr(window, f"{name}_{window._num_vals_seen % window.window}"))
+    yield
+    window._num_vals_seen = seen
+
+
+# Synchronizing
+
+
+def reductions(metric: Metric) -> dict[str, Any]:
+    return metric._reductions
+
+
+def defaults(metric: Metric) -> dict[str, Any]:
+    return metric._defaults
+
+
+def inside_forward(metric: Metric) -> bool:
+    return not metric._should_unsync
+
+
+def gathers_for_itself(metric: Metric) -> bool:
+    return type(metric)._sync_dist is not Metric._sync_dist
+
+
+def interleaved(lists: Iterable[list[Any]]) -> list[Any]:
+    """Item by item over the ranks, which is torchmetrics' order, for lists of any lengths."""
+    absent = object()
+    return [item for items in zip_longest(*lists, fillvalue=absent) for item in items if item is not absent]
+
+
+def synced_by(sync: Callable[[Metric, Callable[[], None]], None], among_threads: Callable[[], bool]) -> ExitStack:
+    """Have `sync(metric, stock)` gather a metric's states, unless the user has given it a group or a function for that.
+
+    While `among_threads()`, a metric with `dist_sync_on_step` synchronizes in `forward` with no process group.
+    """
+    stock_sync, stock_gather = Metric.sync, Metric._sync_dist
+
+    def begin(metric: Metric, *args: Any, **kwargs: Any) -> None:
+        ordinary = metric.dist_sync_fn is metric.process_group is None and not gathers_for_itself(metric)
+        if inside_forward(metric) and ordinary and among_threads():
+            kwargs["distributed_available"] = lambda: True
+        stock_sync(metric, *args, **kwargs)
+
+    def gather(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
+        stock = partial(stock_gather, metric, dist_sync_fn, process_group)
+        whole = (process_group or metric.process_group) in (None, dist.group.WORLD)
+        return sync(metric, stock) if dist_sync_fn is gather_all_tensors and whole and metric._reductions else stock()
+
+    stack = ExitStack()
+    stack.enter_context(replaced(Metric, "sync", begin))
+    stack.enter_context(replaced(Metric, "_sync_dist", gather))
+    # It gathers masks itself, and needs as many images on every rank.
+    if precision := getattr(sys.modules.get("torchmetrics.detection.mean_ap"), "MeanAveragePrecision", None):
+        stack.enter_context(replaced(precision, "_gather_tuple_list", staticmethod(_gather_masks)))
+    return stack
+
+
+def _gather_masks(list_to_gather: list[Any], process_group: Any = None) -> list[Any]:
+    lists: list[Any] = [None] * dist.get_world_size(process_group)
+    dist.all_gather_object(lists, list_to_gather, process_group)
+    return interleaved(lists)

@@ -1,7 +1,9 @@
 """The insides of the Trainer that the strategy and the monitor read or set."""
 
+import math
+import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,13 +11,13 @@ from lightning.fabric.utilities import imports
 from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ThroughputMonitor
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import ddp
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.data_connector import _worker_check
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.distributed import distributed_c10d
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 from lightning_dpx.patching import replaced
@@ -74,6 +76,28 @@ def sigterm_only_noted(trainer: pl.Trainer, note: Callable[[], None]) -> Iterato
         yield
 
 
+def requeue_only_noted(trainer: pl.Trainer, note: Callable[[], None]) -> AbstractContextManager[None]:
+    """Lightning answers SLURM's requeue signal with a checkpoint, at whatever point the signal strikes."""
+    return replaced(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda signum, frame: note())
+
+
+def requeue(trainer: pl.Trainer) -> None:
+    """Save a checkpoint and ask SLURM to run the job again, as Lightning's own handler does."""
+    connector: Any = trainer._signal_connector
+    signum = trainer._accelerator_connector.cluster_environment.requeue_signal  # type: ignore[attr-defined]
+    type(connector)._slurm_sigusr_handler_fn(connector, signum, None)
+
+
+def validation_time_has_come(trainer: Any) -> bool:
+    """By this process's clock, if `val_check_interval` is a time."""
+    interval = trainer._val_check_time_interval
+    return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
+
+
+def trainer_of(module: pl.LightningModule) -> pl.Trainer | None:
+    return module._trainer
+
+
 def overrides_transfer(trainer: pl.Trainer) -> bool:
     owners = (trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
     return any(is_overridden(hook, owner) for hook in TRANSFER_HOOKS for owner in owners)
@@ -102,6 +126,33 @@ def running_as(module: Any, hook: str) -> Iterator[None]:
         attributes["_current_fx_name"] = before
 
 
+def has_hook(trainer: pl.Trainer, hook: str) -> bool:
+    """Whether the module, or a callback of the user's, has a hook of this name."""
+    callbacks = (c for c in trainer.callbacks if not is_built_in(c))  # type: ignore[attr-defined]
+    owners = [trainer.lightning_module, *(callbacks if hasattr(pl.Callback, hook) else ())]
+    return any(is_overridden(hook, owner) for owner in owners)
+
+
+@contextmanager
+def counting_all_shards(trainer: pl.Trainer, other_shards: Callable[[], list[Any] | None]) -> Iterator[None]:
+    """Have each `ThroughputMonitor` count a batch once, and whole. `other_shards` gives the rest of the batch while a
+    hook has its first shard, and None while it has a later one."""
+
+    def summed(measure: Callable[[Any], int]) -> Callable[[Any], int]:
+        return lambda batch: sum(map(measure, [batch, *(other_shards() or ())]))
+
+    def once(method: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: None if other_shards() is None else method(*args)
+
+    wrappers = {"batch_size_fn": summed, "length_fn": summed, "_update": once, "_compute": once}
+    with ExitStack() as stack:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for name, wrap in wrappers.items() if isinstance(callback, ThroughputMonitor) else ():
+                if (function := getattr(callback, name)) is not None:
+                    stack.enter_context(replaced(callback, name, wrap(function)))  # type: ignore[operator]
+        yield
+
+
 def is_built_in(callback: pl.Callback) -> bool:
     return type(callback).__module__.startswith(("lightning.", "lightning_dpx.")) and not isinstance(
         callback, LambdaCallback
@@ -124,6 +175,44 @@ def around_hooks(names: Collection[str], context: Callable[[str], AbstractContex
         replaced(call, "_call_lightning_module_hook", within(call._call_lightning_module_hook)),
     ):
         yield
+
+
+@contextmanager
+def hooks_skipped(names: Collection[str]) -> Iterator[None]:
+    """Call no hook of these names, be it the module's, the DataModule's or a callback's."""
+
+    def skipping(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda trainer, name, *args, **kwargs: None if name in names else stock(trainer, name, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for caller in ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook"):
+            stack.enter_context(replaced(call, caller, skipping(getattr(call, caller))))
+        yield
+
+
+def train_without_end(trainer: pl.Trainer, after_pass: Callable[[], None]) -> None:
+    """Make the current epoch pass over its data again and again, with no validation."""
+    loop: Any = trainer.fit_loop
+    advance = loop.advance
+
+    def endless() -> None:
+        while True:
+            trainer.should_stop = False
+            advance()
+            after_pass()
+            if not trainer.current_epoch:  # in later ones, Lightning begins each pass itself
+                iter(loop._data_fetcher)
+
+    loop.advance, loop.epoch_loop.max_steps, trainer.limit_val_batches = endless, -1, 0
+    for config in trainer.lr_scheduler_configs:
+        config.strict = False  # what it monitors may come from validation
+
+
+def batch_in_progress(trainer: pl.Trainer) -> tuple[str, int]:
+    """The stage, and the number in it of the batch that has just been fetched."""
+    loop: Any = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
+    stage = "training" if trainer.training else "prediction" if trainer.predicting else "evaluation"
+    return stage, loop.batch_progress.current.ready
 
 
 def closes_window(trainer: pl.Trainer) -> bool:
@@ -159,7 +248,8 @@ def untapped(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
     return {
         "data": [(epoch_loop, "on_run_start")],
         "hooks": [(connector, "log_metrics"), (connector, "on_batch_end")],
-        "wait": [(epoch_loop, "_broadcast_sigterm_tensor")],
+        # `strategy.reduce` itself must stay as it is: Lightning compares it between the calls of `self.log` for a key.
+        "wait": [(epoch_loop, "_broadcast_sigterm_tensor"), (ddp, "_sync_ddp_if_available")],
         "validation": [(epoch_loop.val_loop, "run")],
     }
 
@@ -176,8 +266,3 @@ def start_model_averaging(strategy: Any) -> None:
 
 def optimizers_to_device(strategy: Any) -> None:
     _optimizers_to_device(strategy.optimizers, strategy.root_device)
-
-
-def default_store() -> Any:
-    """The key-value store through which the processes found each other."""
-    return distributed_c10d._get_default_store()

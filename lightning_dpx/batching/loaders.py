@@ -1,19 +1,19 @@
 """Choosing how each of the user's loaders is shared among the replicas."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lightning_dpx._private.loaders import altered
+from lightning_dpx._private.loaders import altered, is_plain_batch_sampler
 from lightning_dpx.batching.indexed import IndexedSource
 from lightning_dpx.batching.randomness import RankSeeder
 from lightning_dpx.batching.seat import Seat
-from lightning_dpx.batching.shards import Shards
+from lightning_dpx.batching.source import Source
 from lightning_dpx.batching.split import joint_sizes
 from lightning_dpx.batching.streams import Aligned, Dealt, StreamSource, can_rebatch
 
@@ -28,44 +28,22 @@ class Rules:
     predicting: bool
 
 
-class ShardedLoader:
-    """What Lightning iterates in place of the user's loader. It yields `Shards`."""
-
-    def __init__(self, original: Any, source: Any, global_batch: int | None) -> None:
-        self.original, self.source, self.global_batch = original, source, global_batch
-        #: What the user sees as `trainer.train_dataloader`: plain batches, as many as there are steps.
-        self.view = source.view
-        #: The copy of the user's loader that does the fetching, and owns the workers.
-        self.iterated = source.loader
-        # Lightning looks for these on a loader: to call `set_epoch`, to size the data, and to save its position.
-        for name in ("sampler", "batch_sampler", "dataset"):
-            setattr(self, name, getattr(original, name, None))
-        if hasattr(source.loader, "state_dict") and hasattr(source.loader, "load_state_dict"):
-            self.state_dict, self.load_state_dict = source.loader.state_dict, source.loader.load_state_dict
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __iter__(self) -> Iterator[Shards]:
-        shards = iter(self.source)
-        return self._counted(shards) if getattr(self.source, "sizes_at", None) else shards
-
-    def _counted(self, shards: Iterator[Shards]) -> Iterator[Shards]:
-        yield from shards
-        self.source.first_step += len(self.source)
-
-
-def shard(loader: Any, seat: Seat, rules: Rules) -> ShardedLoader:
+def shard(loader: Any, seat: Seat, rules: Rules) -> Source:
     """With several processes, all of them make this call together."""
+    source = _source_for(loader, seat, rules)
+    if seat.group is not None and isinstance(source.loader, DataLoader):
+        source.loader.worker_init_fn = RankSeeder(seat.group.rank, source.loader.worker_init_fn)
+    return source
+
+
+def _source_for(loader: Any, seat: Seat, rules: Rules) -> Source:
     indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    group, original = seat.group, loader
-    if group is not None and isinstance(loader, DataLoader):
-        loader = altered(loader, worker_init_fn=RankSeeder(group.rank, loader.worker_init_fn))
+    group = seat.group
     own_data = group is not None and (
         (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
     )
     filler = rules.training and group is not None
-    source: Any
+    source: Source
     if own_data:
         assert group is not None
         loader = loader if rules.per_device else _with_share_of_batch(loader, seat.replicas)
@@ -76,15 +54,15 @@ def shard(loader: Any, seat: Seat, rules: Rules) -> ShardedLoader:
         lengths = group.meet("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
         suspicious = not indexed and rules.split_iterable is None
-        source = Aligned(source, seat, filler, length=length, suspicious=suspicious)
-        return ShardedLoader(original, source, source.sharing.full and source.sharing.full * seat.replicas)
+        return Aligned(source, seat, filler, length=length, own_data=True, suspicious=suspicious)
 
     if indexed:
         loader = _agreed(loader, seat)
         source = IndexedSource(loader, seat, rules.per_device, filler=filler, keep_last=rules.predicting)
         whole = source.ready_made
-        if whole and group is not None:
-            source = Aligned(source, seat, filler, length=_length(source), suspicious=False)
+        # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
+        if group is not None and (whole or (rules.training and source.may_yield_none)):
+            source = Aligned(source, seat, filler, length=_length(source))
     else:
         source = StreamSource(loader, seat.replicas, rules.per_device, rules.predicting)
         whole = not can_rebatch(loader)
@@ -97,12 +75,12 @@ def shard(loader: Any, seat: Seat, rules: Rules) -> ShardedLoader:
             f'You set `DPXStrategy(batch="global")` with `batch_size={full}`, which cannot be shared among'
             f' {seat.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
         )
-    return ShardedLoader(original, source, full)
+    return source
 
 
-def cut_alike(loaders: Sequence[Any], cycling: bool) -> None:
+def cut_alike(sources: Sequence[Any], cycling: bool, steps_done: int) -> None:
     """Before an epoch of several loaders side by side: have each step's batches cut in the same proportions."""
-    sources: list[Any] = [getattr(loader, "source", None) for loader in loaders]
+    sources = [s.source if isinstance(s, Aligned) and not s.reads_own_data else s for s in sources]
     if len(sources) < 2 or not all(isinstance(s, IndexedSource) and s.sharing.full and _length(s) for s in sources):
         return
 
@@ -111,7 +89,7 @@ def cut_alike(loaders: Sequence[Any], cycling: bool) -> None:
         return joint_sizes(batches, sources[0].sharing.replicas)[which]
 
     for which, source in enumerate(sources):
-        source.sizes_at, source.first_step = partial(sizes, which), 0
+        source.sizes_at, source.steps_in_epoch = partial(sizes, which), steps_done
 
 
 def _uncuttable() -> ValueError:
@@ -135,8 +113,8 @@ def _has_distributed_sampler(loader: DataLoader) -> bool:
 
 def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
     """For data that the user has sharded: a loader whose batches make the user's batch size together."""
-    batches = getattr(loader, "batch_sampler", None)
-    if type(batches) is not BatchSampler:
+    batches: Any = getattr(loader, "batch_sampler", None)
+    if not is_plain_batch_sampler(batches):
         raise _uncuttable()
     size, left_over = divmod(batches.batch_size, replicas)
     if left_over:
@@ -150,7 +128,7 @@ def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
 def rebatched(loader: Any, size: int) -> DataLoader:
     """A copy of a loader that has a plain batch sampler, with another batch size."""
     batches = loader.batch_sampler
-    return altered(loader, batch_size=size, batch_sampler=BatchSampler(batches.sampler, size, batches.drop_last))
+    return altered(loader, batch_size=size, batch_sampler=type(batches)(batches.sampler, size, batches.drop_last))
 
 
 def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.utils.data import get_worker_info
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -80,6 +81,18 @@ class Streams:
         finally:
             self.switch(before)
 
+    def own_state(self) -> dict[str, Any]:
+        with self.using(own=True):
+            return save_state(self._generators)
+
+    def load_own_state(self, saved: dict[str, Any]) -> None:
+        with self.using(own=True):
+            load_state(self._generators, saved)
+
+    @property
+    def _generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, *([self._gpu] if self._gpu else [])]
+
     def shared_checksum(self) -> int:
         gpu = self._gpu
         now = (torch.default_generator.get_state(), gpu.get_offset() if gpu else 0)
@@ -89,7 +102,7 @@ class Streams:
     def realign(self, copy_from_first: Callable[[list[torch.Tensor]], None]) -> None:
         """Take over rank 0's shared stream, after something there has drawn from it alone."""
         with self.using(own=False):
-            generators = [torch.default_generator, *([self._gpu] if self._gpu else [])]
+            generators = self._generators
             states = [generator.get_state() for generator in generators]
             copy_from_first(states)
             for generator, state in zip(generators, states):
@@ -103,7 +116,11 @@ class RankSeeder:
         self._rank, self._then = rank, then
 
     def __call__(self, worker: int) -> None:
-        seed = derived_seed(self._rank)
+        info = get_worker_info()
+        assert info is not None
+        # As in torch, a rank's workers count up from one base seed.
+        seed = (int(np.random.SeedSequence([info.seed - worker, self._rank]).generate_state(1)[0]) >> 1) + worker
+        object.__setattr__(info, "seed", seed)
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)

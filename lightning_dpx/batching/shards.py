@@ -10,7 +10,7 @@ from lightning_dpx.batching.split import proportional
 
 
 class Shards:
-    __slots__ = ("batches", "counts", "indices")
+    __slots__ = ("batches", "counts", "counts_are_planned", "indices")
 
     def __init__(self, counts: Sequence[int], batches: list[Any], indices: list[Any] | None = None) -> None:
         #: The real samples of every replica, in all processes.
@@ -19,6 +19,16 @@ class Shards:
         self.batches = batches
         #: The dataset indices of each of those batches, where they are known.
         self.indices = indices
+        #: Whether the counts are those of the indices, while another process's shard may have come out as None.
+        self.counts_are_planned = False
+
+    def without_empty(self) -> "Shards":
+        """For a process that holds every shard: leave out those that `collate_fn` has turned into None."""
+        kept = [rank for rank, batch in enumerate(self.batches) if batch is not None]
+        if len(kept) == len(self.batches):
+            return self
+        counts = [self.counts[rank] for rank in kept] + [0] * (len(self.counts) - len(kept))
+        return Shards(counts, [self.batches[r] for r in kept], self.indices and [self.indices[r] for r in kept])
 
 
 def combine(tree: Any) -> Shards:
@@ -26,15 +36,18 @@ def combine(tree: Any) -> Shards:
     if isinstance(tree, Shards):
         return tree
     leaves, structure = tree_flatten(tree)
-    parts = [leaf for leaf in leaves if leaf is not None]
+    present = [leaf for leaf in leaves if leaf is not None]
+    parts = [leaf for leaf in present if any(leaf.counts)]
+    if not parts:
+        return present[0]
     if not all(proportional(parts[0].counts, part.counts) for part in parts):
         raise RuntimeError(
             f"The loaders' batches came out in shards of {' and '.join(str(list(part.counts)) for part in parts)}"
-            " samples, so no one weight fits a replica's loss. Set `drop_last=True` on each loader, and give each the"
-            " same number of batches on every replica."
+            " samples, so no one weight fits a replica's loss. Set `drop_last=True` on each loader, give each the"
+            " same number of batches on every replica, and have no `collate_fn` return None."
         )
     batches = [
-        tree_unflatten([None if leaf is None else leaf.batches[i] for leaf in leaves], structure)
+        tree_unflatten([leaf.batches[i] if leaf in parts else None for leaf in leaves], structure)
         for i in range(len(parts[0].batches))
     ]
     return Shards(parts[0].counts, batches)

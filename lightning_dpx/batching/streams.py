@@ -3,16 +3,17 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_dpx._private.loaders import altered
+from lightning_dpx._private.loaders import altered, has_plain_iter
 from lightning_dpx.batching.seat import Seat
 from lightning_dpx.batching.shards import Shards, guess_size, leaves
+from lightning_dpx.batching.source import Source
 from lightning_dpx.batching.split import Sharing, cut, groups, shard_sizes
 
 # Ranks whose first batches are all alike are reading the same stream.
@@ -21,11 +22,7 @@ _ALIKE_BATCHES = 3
 
 def can_rebatch(loader: Any) -> bool:
     """Whether the loader collates a stream of samples, and nothing of the user's sees its batches afterwards."""
-    return (
-        isinstance(loader, DataLoader)
-        and loader.batch_size is not None
-        and type(loader).__iter__ is DataLoader.__iter__
-    )
+    return isinstance(loader, DataLoader) and loader.batch_size is not None and has_plain_iter(loader)
 
 
 class _CollateShards:
@@ -37,15 +34,15 @@ class _CollateShards:
         return [sizes, [self._collate(shard) for shard in cut(samples, sizes) if shard]]
 
 
-class StreamSource:
+class StreamSource(Source):
     """Yields `Shards` for all replicas from one stream."""
 
     def __init__(self, loader: Any, replicas: int, per_device: bool, keep_last: bool) -> None:
         self._rebatched = can_rebatch(loader)
         drop_last = getattr(loader, "drop_last", False) is True and not keep_last
-        size = loader.batch_size if self._rebatched else None
+        size = loader.batch_sampler.batch_size if self._rebatched else None
         self.sharing = Sharing(replicas, replicas if per_device else 1, size, drop_last)
-        self.loader = self.view = loader
+        self.view, self.loader = loader, altered(loader) if isinstance(loader, DataLoader) else loader
         if self._rebatched:
             full = self.sharing.full
             batches = copy.copy(loader.batch_sampler)
@@ -58,32 +55,36 @@ class StreamSource:
 
     def __iter__(self) -> Iterator[Shards]:
         if self._rebatched:
-            return (Shards(sizes, batches) for sizes, batches in self.loader)
+            return (Shards(sizes, batches).without_empty() for sizes, batches in self.loader)
         replicas = self.sharing.replicas
         return (
-            Shards([*map(guess_size, batches), *[0] * (replicas - len(batches))], batches)
+            Shards([*map(guess_size, batches), *[0] * (replicas - len(batches))], batches).without_empty()
             for batches in groups(iter(self.loader), replicas, self.sharing.drop_last)
         )
 
 
-class _Across:
+class _Across(Source):
     """A source of one process, spread across all of them."""
 
-    def __init__(self, source: Any, seat: Seat, filler: bool) -> None:
+    def __init__(self, source: Source, seat: Seat, filler: bool) -> None:
         assert seat.group is not None
-        self._source, self._seat, self._group, self._filler = source, seat, seat.group, filler
+        self.source, self._seat, self._group, self._filler = source, seat, seat.group, filler
         self.loader, self.view, self.sharing = source.loader, source.view, source.sharing
 
 
 class Dealt(_Across):
     """Rank 0 reads the stream and sends each rank its shard, so the order is shared however the stream is shuffled."""
 
+    @property
+    def reader(self) -> Source | None:
+        return None if self._group.rank else self.source
+
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.source)
 
     def __iter__(self) -> Iterator[Shards]:
         with self._seat.shared_randomness():
-            return self._receive() if self._group.rank else self._send(iter(self._source))
+            return self._receive() if self._group.rank else self._send(iter(self.source))
 
     def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
         for shards in source:
@@ -98,49 +99,80 @@ class Dealt(_Across):
 
 
 class Aligned(_Across):
-    """Each rank reads its own data. The ranks tell each other their counts, and go on until all have run out."""
+    """Each rank fetches for itself. The ranks tell each other their counts, and go on until all have run out."""
 
-    def __init__(self, source: Any, seat: Seat, filler: bool, *, length: int | None, suspicious: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        seat: Seat,
+        filler: bool,
+        *,
+        length: int | None,
+        own_data: bool = False,
+        suspicious: bool = False,
+    ) -> None:
+        """With `suspicious`, it raises if the ranks turn out to read the same data."""
         super().__init__(source, seat, filler)
-        self._length, self._suspicious = length, suspicious
+        self._length, self.reads_own_data, self._suspicious = length, own_data, suspicious
+        self._resumes_at_end = False
 
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError("The loader has no length.")
-        return self._length
+        return self._length if self.reads_own_data else len(self.source)
+
+    @property
+    def reader(self) -> Source:
+        return self.source
+
+    @property
+    def global_batch(self) -> int | None:
+        return self.sharing.full and self.sharing.full * (self._seat.replicas if self.reads_own_data else 1)
+
+    @property
+    def fetches_per_step(self) -> int | None:
+        return self.source.fetches_per_step
+
+    def resume(self, steps: int, ran_out: bool) -> None:
+        self._resumes_at_end = ran_out
+        self.source.resume(0 if ran_out else steps, ran_out)
 
     def __iter__(self) -> Iterator[Shards]:
-        with self._seat.own_randomness() if isinstance(self._source, StreamSource) else self._seat.shared_randomness():
-            return self._align(iter(self._source))
+        self.ran_out, self._resumes_at_end = self._resumes_at_end, False
+        with self._seat.own_randomness() if isinstance(self.source, StreamSource) else self._seat.shared_randomness():
+            return self._align(iter(() if self.ran_out else self.source))
 
     def _align(self, source: Iterator[Shards]) -> Iterator[Shards]:
         group, spare = self._group, None
         for step in count():
             with self._seat.own_randomness():
                 own = next(source, None)
-            samples = 0 if own is None else own.counts[group.rank if len(own.counts) > 1 else 0]
-            digest = _digest(own.batches[0]) if self._suspicious and own is not None and samples else None
-            counts, digests = zip(*group.meet("the next batch", (samples, digest)))
-            if self._suspicious:
-                self._compare(digests, step, ended=not any(counts))
-            if not any(counts):
+            self.ran_out = own is None
+            batch = own.batches[0] if own is not None and own.batches else None
+            samples = 0 if own is None or batch is None else own.counts[0 if self.reads_own_data else group.rank]
+            spare = spare if batch is None else batch
+            digest = _digest(batch) if self._suspicious and samples else None
+            counts, digests, ended, lacking = zip(
+                *group.meet("the next batch", (samples, digest, self.ran_out, spare is None))
+            )
+            if self._suspicious and (any(counts) or all(ended)):
+                self._compare(digests, step, all(ended))
+            if all(ended):
                 return
-            if samples and own is not None:
-                spare = own.batches
-            if self._filler and step == 0 and not all(counts):
-                spare = self._borrow(counts, spare)
+            if self._filler and any(counts) and any(lacking):
+                spare = self._borrow(counts, lacking, spare)
             if samples and own is not None:
                 yield Shards(counts, own.batches, own.indices)
             else:
-                yield Shards(counts, copy.deepcopy(spare) if self._filler and spare else [])
+                yield Shards(counts, [copy.deepcopy(spare)] if self._filler and any(counts) else [])
 
-    def _borrow(self, counts: tuple[int, ...], spare: Any) -> Any:
-        """A rank with no data at all gets its filler from one that has some."""
+    def _borrow(self, counts: tuple[int, ...], lacking: tuple[bool, ...], spare: Any) -> Any:
+        """A rank that has had no batch yet gets its filler from one that has."""
         group, lender = self._group, next(rank for rank, samples in enumerate(counts) if samples)
         if group.rank == lender:
-            for rank in (rank for rank, samples in enumerate(counts) if not samples):
+            for rank in compress(count(), lacking):
                 group.send(spare, rank)
-        return spare if counts[group.rank] else group.receive(lender)
+        return group.receive(lender) if lacking[group.rank] else spare
 
     def _compare(self, digests: tuple[Any, ...], step: int, ended: bool) -> None:
         if not ended and (digests[0] is None or len(set(digests)) > 1):

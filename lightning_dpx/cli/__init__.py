@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _report(options: argparse.Namespace) -> int:
     report = Report.load(options.run)
-    print(json.dumps(report, indent=2) if options.json else report)
+    if options.json:
+        json.dump(report, sys.stdout, indent=2)
+    print("" if options.json else report)
     return 0
 
 

@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint, Timer
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from torch.utils.data import BatchSampler
 
+from lightning_dpx._private.trainer import hooks_skipped, train_without_end
 from lightning_dpx.batching.loaders import rebatched
+from lightning_dpx.cli.loggers import silence_loggers
 from lightning_dpx.monitor import PhaseMonitor
 from lightning_dpx.report.costs import steady
 from lightning_dpx.report.model import write_json
@@ -26,6 +27,8 @@ from lightning_dpx.timing.summary import WARMUP_STEPS
 
 # A trial measures as many steps as fit in this time, within these bounds.
 _SECONDS, _STEPS = 5.0, (12, 60)
+# A trial never gets to these. The Tuner's short runs before it would, and they may save a model.
+_ENDINGS = ("on_train_epoch_end", "on_validation_epoch_end", "on_validation_end", "on_train_end", "on_fit_end")
 
 
 class Trial(pl.Callback):
@@ -34,6 +37,7 @@ class Trial(pl.Callback):
         self._monitor = PhaseMonitor(folder)
         self._asked: dict[str, Any] = {}
         self._steps, self._last_step, self._last_time = 0, WARMUP_STEPS + _STEPS[0], 0.0
+        self._steps_before_pass = 0
 
     def note(self, **facts: Any) -> None:
         write_json(facts, os.path.join(self._folder, f"note-{time.time_ns()}-{os.getpid()}.json"))
@@ -49,6 +53,7 @@ class Trial(pl.Callback):
         self.leave(1, status="out of memory" if memory else "failed", error=text)
 
     def install(self) -> None:
+        silence_loggers(self._folder)
         build, fit = pl.Trainer.__init__, pl.Trainer.fit
 
         @wraps(build)
@@ -58,7 +63,8 @@ class Trial(pl.Callback):
                 hardware = {name: options[name] for name in ("accelerator", "devices") if name in options}
                 build(asked, **hardware, strategy="ddp", logger=False)
                 self._bend(strategy, strategy.parallel_devices or asked.strategy.parallel_devices)  # type: ignore[attr-defined]
-                options.update(num_nodes=1)
+                plugins = [p for p in _listed(options.get("plugins")) if not isinstance(p, ClusterEnvironment)]
+                options.update(num_nodes=1, plugins=plugins)
             build(trainer, **self._harmless(options))
 
         @wraps(fit)
@@ -66,7 +72,10 @@ class Trial(pl.Callback):
             if not isinstance(trainer.strategy, DPXStrategy):
                 self.leave(0)
             self.note(asked=self._asked)
-            fit(trainer, *args, **kwargs)
+            with hooks_skipped((*_ENDINGS, "teardown")):
+                fit(trainer, *args, **kwargs)
+            if not any(isinstance(callback, LearningRateFinder) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+                self.leave(1, error="`fit` ran no steps")
 
         pl.Trainer.__init__, pl.Trainer.fit = build_for_trial, fit_for_trial  # type: ignore[method-assign,assignment]
         for owner, name in ((pl.Trainer, "save_checkpoint"), (DPXStrategy, "remove_checkpoint")):
@@ -90,19 +99,12 @@ class Trial(pl.Callback):
         strategy.options = replace(options, mode="auto" if self._mode == "single" else self._mode)
 
     def _harmless(self, options: dict[str, Any]) -> dict[str, Any]:
-        callbacks = options.get("callbacks") or []
         unwanted = EarlyStopping | Timer | PhaseMonitor
-        kept = [c for c in (callbacks if isinstance(callbacks, list) else [callbacks]) if not isinstance(c, unwanted)]
-        enough = 100 * (WARMUP_STEPS + _STEPS[1])
-        epochs, steps = options.get("max_epochs") or -1, options.get("max_steps", -1)
+        kept = [c for c in _listed(options.get("callbacks")) if not isinstance(c, unwanted)]
         return {
             **options,
-            "callbacks": [*kept, self._monitor, self],
-            "logger": options.get("logger") is not False and TensorBoardLogger(self._folder),
+            "callbacks": [self, self._monitor, *kept],  # first, to end the process before any other hears of an error
             "default_root_dir": self._folder,
-            "max_epochs": max(epochs, enough) if epochs > 0 or steps < 0 else -1,
-            "max_steps": max(steps, enough) if steps >= 0 else -1,
-            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,
             "num_sanity_val_steps": 0,
             "fast_dev_run": False,
             "barebones": False,
@@ -136,6 +138,7 @@ class Trial(pl.Callback):
         runner.prepare = resized
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        train_without_end(trainer, self._end_pass)
         for config in trainer.lr_scheduler_configs:  # a trial may take more steps than a schedule allows
             config.scheduler.step = lambda *args, **kwargs: None  # type: ignore[method-assign]
 
@@ -145,19 +148,27 @@ class Trial(pl.Callback):
             fitting = int(_SECONDS / (now - self._last_time))
             self._last_step = WARMUP_STEPS + trainer.strategy.broadcast(min(max(fitting, _STEPS[0]), _STEPS[1]))
         self._last_time = now
-        trainer.should_stop = self._steps >= self._last_step
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def _end_pass(self) -> None:
+        if self._steps == self._steps_before_pass:
+            self.leave(1, error="`fit` ran no steps")
+        self._steps_before_pass = self._steps
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
+        if self._steps < self._last_step:
+            return
+        self._monitor.on_train_end(trainer, pl_module)
         if (report := self._monitor.report) is None:
             self.leave(0)
         figures = {key: steady(report)[key] for key in ("global_batch", "samples_per_s", "step_ms", "phases_ms")}
         self.leave(0, status="ok", verdict=report["verdict"] and report["verdict"]["kind"], **figures)
 
-    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.leave(1, error="`fit` ran no steps")
-
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self.fail(exception)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ class Flight:
                 gradient = torch.zeros_like(parameter)
             else:
                 parameter.grad = None
-            self._sums[i] = gradient
+            self._sums[i] = gradient.resolve_conj()
         return [self._sums[i] for i in bucket]
 
     def land(self, note: Any) -> tuple[dict[int, Tensor], list[Any]]:
@@ -116,7 +116,7 @@ class Flight:
 def _sum_sparse(group: Group, parameter: Tensor, gradient: Tensor | None) -> Tensor:
     """NCCL cannot sum sparse tensors, so each member's entries get their own stretch of two dense ones."""
     own = None if gradient is None else gradient.coalesce()
-    sizes = group.exchange((0, 0) if own is None else tuple(own.indices().shape))
+    sizes = group.meet("a sparse gradient", (0, 0) if own is None else tuple(own.indices().shape))
     dimensions, lengths = max(size[0] for size in sizes), [size[1] for size in sizes]
     indices = torch.zeros(dimensions, sum(lengths), dtype=torch.int64, device=parameter.device)
     values = parameter.new_zeros(sum(lengths), *parameter.shape[dimensions:])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dpx._private.autograd import EngineCall, intercepted
+from lightning_dpx._private.autograd import EngineCall, Interception
 from lightning_dpx.gradients.joints import fingerprint, reach
 from lightning_dpx.gradients.passes import Passes, route
 from lightning_dpx.gradients.processes import world
@@ -63,7 +63,7 @@ def _global(inputs: Sequence[Any]) -> Iterator[Passes | None]:
         assert replica.passes is not None
         replica.passes.track([x for x in inputs if isinstance(x, Tensor) and x.is_leaf])
         try:
-            with intercepted(route):
+            with Interception(route):
                 yield replica.passes
         finally:
             current.replica = None

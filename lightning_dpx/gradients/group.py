@@ -1,7 +1,7 @@
 """What replicas can do together, whether they are threads or processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,13 +13,22 @@ Pending = Callable[[], list[Any]]
 class DivergedError(RuntimeError):
     """The replicas took different branches where they have to act together."""
 
-    def __init__(self, doings: Sequence[str]) -> None:
-        super().__init__(
+    @classmethod
+    def at(cls, doings: Iterable[tuple[int, str]]) -> "DivergedError":
+        """The error for ranks that are doing these things."""
+        ranks: dict[str, list[str]] = {}
+        for rank, doing in doings:
+            ranks.setdefault(doing, []).append(str(rank))
+        return cls(
             "The replicas have taken different branches: "
-            + "; ".join(f"replica {rank} is at {doing}" for rank, doing in enumerate(doings))
+            + "; ".join(
+                f"rank {who[0]} is at {doing}" if len(who) == 1 else f"ranks {', '.join(who)} are at {doing}"
+                for doing, who in ranks.items()
+            )
             + ". All of them must make the same backward passes, optimizer steps and collective calls, in the same"
-            " order. Base such branches on `batch_idx` or on a gathered value, skip a shard with `loss_weight(0)`, and"
-            " put derivatives that are one replica's own under `with lightning_dpx.local():`."
+            " order. A metric's `compute` is such a call, unless the metric has `sync_on_compute=False`. Base branches"
+            " on `batch_idx` or on a gathered value, skip a shard with `loss_weight(0)`, and put derivatives that are"
+            " one replica's own under `with lightning_dpx.local():`."
         )
 
 
@@ -30,8 +39,11 @@ class Group(ABC):
     size: int
 
     @abstractmethod
-    def exchange(self, note: Any) -> list[Any]:
-        """Every member's note, in rank order. Notes are small, and never wait for a device."""
+    def meet(self, doing: str, note: Any = None) -> list[Any]:
+        """Every member's note, in rank order. Raises on every member unless all are `doing` the same.
+
+        Notes travel between hosts, so this never waits for a device.
+        """
 
     @abstractmethod
     def start_sum(
@@ -46,15 +58,12 @@ class Group(ABC):
     def sum(self, tensors: Sequence[Tensor], note: Any = None) -> list[Any]:
         return self.start_sum(tensors, note=note)()
 
-    def meet(self, doing: str, note: Any = None) -> list[Any]:
-        """`exchange`, which raises on every member unless all are `doing` the same."""
-        return agreed(self.exchange((doing, note)))
 
-
-def agreed(notes: list[tuple[str, Any]]) -> list[Any]:
+def agreed(notes: Sequence[tuple[str, Any]], ranks: Iterable[int] | None = None) -> list[Any]:
+    """The second of each pair, provided that the first is the same in all."""
     doings = [doing for doing, _ in notes]
     if len(set(doings)) > 1:
-        raise DivergedError(doings)
+        raise DivergedError.at(zip(ranks or range(len(notes)), doings))
     return [note for _, note in notes]
 
 
@@ -63,7 +72,7 @@ class Alone(Group):
 
     rank, size = 0, 1
 
-    def exchange(self, note: Any) -> list[Any]:
+    def meet(self, doing: str, note: Any = None) -> list[Any]:
         return [note]
 
     def start_sum(

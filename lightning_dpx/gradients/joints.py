@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from lightning_dpx._private.autograd import inside_backward, sequence_number
+from lightning_dpx._private.autograd import gives_sparse_gradient, inside_backward, sequence_number
 from lightning_dpx.gradients.group import Group
 from lightning_dpx.gradients.replica import Replica
 
@@ -112,6 +112,18 @@ class Reach(NamedTuple):
     #: Whether a reentrant checkpoint hides a part of the graph.
     hidden: bool
     nodes: set[Any]
+
+
+def zero_gradients(seen: Reach, leaves: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """What the leaves get from a graph whose loss has no weight. Each is sparse if a real gradient would be."""
+    lookups = filter(gives_sparse_gradient, seen.nodes)
+    sparse = {getattr(node.next_functions[0][0], "variable", None) for node in lookups}
+    return {leaf: _no_rows(leaf) if leaf in sparse else torch.zeros_like(leaf) for leaf in leaves}
+
+
+def _no_rows(table: Tensor) -> Tensor:
+    indices, values = table.new_zeros(1, 0, dtype=torch.int64), table.new_zeros(0, *table.shape[1:])
+    return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
 
 
 def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:

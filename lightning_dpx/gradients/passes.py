@@ -16,10 +16,10 @@ from torch import Tensor
 
 from lightning_dpx._private.autograd import EngineCall, inside_torch_func
 from lightning_dpx.gradients.group import Group, agreed
-from lightning_dpx.gradients.joints import ANCHOR, Reach, reach, root_at, sum_gradients
+from lightning_dpx.gradients.joints import ANCHOR, Reach, reach, root_at, sum_gradients, zero_gradients
 from lightning_dpx.gradients.reducer import Reducer
 from lightning_dpx.gradients.replica import Claim, Replica, current, weights_of
-from lightning_dpx.gradients.window import Window, put_gradients, take_gradients
+from lightning_dpx.gradients.window import Window, WindowWeights, put_gradients, scaled, take_gradients
 from lightning_dpx.timing.timeline import count, innermost, phase
 
 
@@ -75,6 +75,10 @@ class Passes:
         self.training = self.automatic = True
         #: Under automatic optimization: the batches in an accumulation window, and whether this one ends it.
         self.window_size, self.closes_window = 1, True
+        #: Whether to reduce after every batch of a window, because a hook may edit the gradients in between.
+        self.reduces_every_batch = False
+        #: The kind of error that has come out of a global pass in this step.
+        self.failure: str | None = None
         #: Whether the pass was asked for through Lightning, by its loop or by `manual_backward`.
         self.official = False
         #: Set while the seeds are the same on every replica: the joints that they meet first, which need no sum.
@@ -82,6 +86,7 @@ class Passes:
         #: What has happened in this step: Lightning's pass; a graph kept for derivatives; a local derivative.
         self.loop_pass_made = self.graph_kept = self.went_local = self._global_graph = False
         self._window: Window | None = None
+        self._weights = WindowWeights()
         #: Whether passes have been seen that need a roll call. From then on, every pass has one.
         self.careful = False
         #: Called with each pass's graph, when it is time to look at one.
@@ -105,8 +110,15 @@ class Passes:
 
     def begin_step(self, opens_window: bool) -> None:
         self.loop_pass_made = self.graph_kept = self.went_local = self._global_graph = False
+        self.failure = None
         if opens_window:
-            self._window = None
+            self._window, self._weights = None, WindowWeights()
+
+    def require_same_outcome(self) -> None:
+        """After a step that has gone on. If it caught an error from a pass, all replicas must have."""
+        if failure := self.failure:
+            self.failure = None
+            self.group.meet(f"the end of a step that caught `{failure}` from a backward pass")
 
     def release(self, gradients: bool) -> None:
         """Drop the graphs that this step kept; with `gradients`, also those that `.grad` holds."""
@@ -180,14 +192,18 @@ class Passes:
             self.inspect(seen or reach(call.outputs))
         self.loop_pass_made |= loop
         claim = self.replica.claim if claim is None else claim
-        if self.group.size == 1 and claim.items is None and self._window is None:
+        if self.group.size == 1 and claim.items is None and self._window is None and not self._weights.by_items:
             return call.run() if call.outputs else None
         self._computing = innermost()
         apart = self.group.size > 1 and self._computing is not phase["hvp"]
         with self._own_thread(), phase[self.bookkeeping] if apart else self._computing:
-            if not call.accumulate_grad:
-                return self._grad(call, claim, reduce, check)
-            return self._backward(call, claim, loop, seen)
+            try:
+                if not call.accumulate_grad:
+                    return self._grad(call, claim, reduce, check)
+                return self._backward(call, claim, loop, seen)
+            except Exception as error:
+                self.failure = type(error).__name__
+                raise
 
     def _own_thread(self) -> AbstractContextManager[Any]:
         """CUDA's one engine thread for each device knows no replica, and would deadlock two that share a GPU."""
@@ -240,8 +256,10 @@ class Passes:
         call, replica = terms.call, self.replica
         filler = not terms.claim.samples and bool(call.outputs)
         outputs, seeds = list(call.outputs), list(call.seeds)
+        zeros: dict[Tensor, Tensor] = {}
         if not terms.scale and not filler:
             outputs, seeds = [], []  # its loss may be 0/0, which even a zero seed would pass on
+            zeros = self._zero_gradients(terms)
         elif terms.scale != 1:
             seeds = [None if seed is None else seed * terms.scale for seed in seeds]
         # Start at every sum that a peer will come to, so that nobody waits there alone.
@@ -251,7 +269,7 @@ class Passes:
             seeds.append(seed)
         inputs = [*call.inputs, ANCHOR] if call.inputs and replica.joints else call.inputs
         if not outputs:
-            return [None] * len(call.inputs)
+            return [zeros.get(x) for x in call.inputs]
         before = take_gradients(self.parameters) if self._discards and call.accumulate_grad else None
         with self._computing, ExitStack() as hooks:
             # An input's gradient stays the replica's own, since it may well seed a further pass.
@@ -261,7 +279,20 @@ class Passes:
         if before is not None:
             take_gradients(self.parameters)
             put_gradients(self.parameters, before)
-        return [] if call.accumulate_grad else list(results[: len(call.inputs)])
+        return [] if call.accumulate_grad else [zeros.get(x) if r is None else r for x, r in zip(call.inputs, results)]
+
+    def _zero_gradients(self, terms: _Terms) -> dict[Tensor, Tensor]:
+        """A shard without weight still uses the parameters that it reaches, as its samples do on one device."""
+        call = terms.call
+        if not call.outputs or (terms.answers and not any(Claim(*answer.claim).weight for answer in terms.answers)):
+            return {}
+        seen = reach(call.outputs)
+        wanted = {x for x in call.inputs if isinstance(x, Tensor)} if call.inputs else self._positions
+        zeros = zero_gradients(seen, (leaf for leaf in seen.leaves if leaf in wanted and leaf in self._positions))
+        for parameter, gradient in zeros.items() if call.accumulate_grad else ():
+            if parameter.grad is None:
+                parameter.grad = gradient
+        return zeros
 
     def _grad(self, call: EngineCall, claim: Claim, reduce: bool, check: Any) -> tuple[Tensor | None, ...]:
         if self.replicated is not None and not self.replica.entangled and self.replica.joints.keys() <= self.replicated:
@@ -319,34 +350,42 @@ class Passes:
 
         outer = self._window
         window = outer or Window(self.parameters, hold=reducer.sums_itself)
-        if (
-            outer is None
-            and loop
-            and self.window_size > 1
-            and self.replica.hooks_run_everywhere
-            and reducer.sums_itself
-        ):
+        accumulates = loop and self.window_size > 1 and not self.reduces_every_batch
+        if outer is None and accumulates and self.replica.hooks_run_everywhere and reducer.sums_itself:
             window.spread = self.group.size
         terms.scale *= window.spread
         if loop:
             terms.inputs = []
-        closes = self.closes_window if loop else outer is None
+        closes = (self.closes_window or not accumulates) if loop else outer is None
         if loop and self.window_size > 1:
-            claims = [Claim(*answer.claim) for answer in terms.answers]
-            terms.scale *= window.admit(claims, self.window_size)
+            terms.scale *= self._weights.admit([Claim(*answer.claim) for answer in terms.answers], self.window_size)
+        if accumulates:
+            window.factor = self._weights.factor
         window.has_graph |= terms.call.create_graph
         self._window = None if closes else window
         if not closes:
             self._differentiate(replace(terms, scale=terms.scale * reducer.seed_factor))
             return
+        try:
+            sums = self._reduce(terms, window, loop)
+        except Exception:
+            take_gradients(self.parameters)  # a step that goes on must not be left with this replica's own part
+            window.close(self.parameters, {})
+            raise
+        window.close(self.parameters, sums)
+        if loop and self.closes_window and not accumulates and self._weights.factor != 1:
+            put_gradients(self.parameters, scaled(take_gradients(self.parameters), self._weights.factor))
+
+    def _reduce(self, terms: _Terms, window: Window, loop: bool) -> dict[int, Tensor]:
+        """Run the last pass of a window, and return the window's summed gradients by position."""
+        reducer, claim = self.reducer, terms.claim
         orders = [answer.order for answer in terms.answers]
         if window.has_graph:
             self._differentiate(terms)
             parts = take_gradients(self.parameters)
             used = sorted(set().union(*self.group.meet("a backward pass", list(parts))))
             sums = self._sum([parts.get(i) for i in used], [self.parameters[i] for i in used], True)
-            window.close({i: total for i, total in zip(used, sums) if total is not None})
-            return
+            return {i: total for i, total in zip(used, sums) if total is not None}
 
         # Sums inside the pass and early buckets share a channel, so they mix only if all replicas mix them alike.
         entangled = any(answer.joints or answer.entangled for answer in terms.answers)
@@ -367,9 +406,11 @@ class Passes:
             self.careful |= any(claim.items is not None for claim in claims)
             if self.courier:
                 self.courier.unpack([parcel for _, parcel in notes], weights)
-            if not self.summed and any(weights):
-                window.factor = sum(counts) / sum(weights)
-        window.close(sums_by_position)
+            if not any(weights):
+                return {}
+            if not self.summed:
+                window.factor = sum(self.all_counts) / sum(weights)
+        return sums_by_position
 
 
 def route(call: EngineCall) -> Any:

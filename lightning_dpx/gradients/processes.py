@@ -16,8 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dpx._private.autograd import copy_all, flatten, unflatten
+from lightning_dpx._private.distributed import calls_made
+from lightning_dpx.gradients.call_log import Call, CallLog
 from lightning_dpx.gradients.flat import pieces
-from lightning_dpx.gradients.group import Group, Pending
+from lightning_dpx.gradients.group import Group, Pending, agreed
 from lightning_dpx.timing.timeline import count, phase, track_flight
 
 #: Every note takes this much room, so that members who disagree about what comes next can still read each other.
@@ -26,17 +28,24 @@ _LENGTH_BYTES = 4
 # Past this many members, notes inside a payload would weigh more than a message of their own.
 _MOST_RIDERS = 32
 _PIECE_BYTES = 8 << 20
+_UNUSED_TAG = 1 << 20
+_SUMMING = "an all-reduce"
 
 
 class ProcessGroup(Group):
-    """Tensors travel over `tensors`. Notes travel over `host`, which is gloo, so that reading one never waits for
-    a device; on CPU they ride in the payload instead."""
+    """A device's tensors travel over `tensors`, which the user's own `torch.distributed` calls share. All else travels
+    over `host`, a gloo group of our own, so that reading a note never waits for a device. On CPU a note rides in the
+    payload."""
 
     def __init__(self, tensors: Any, host: Any, ranks: Sequence[int], timeout: timedelta | None = None) -> None:
         self.tensors, self.host, self.ranks = tensors, host, tuple(ranks)
         self.rank, self.size = self.ranks.index(dist.get_rank()), len(ranks)
         self._timeout = timeout
         self._subgroups: dict[tuple[int, ...], ProcessGroup | None] = {}
+        #: Where in the run this rank is, such as " in training batch 3". Every checked message says so.
+        self.where = ""
+        self.log = CallLog(0, [])
+        self._foreign_calls = calls_made(tensors)
 
     @classmethod
     def of(cls, ranks: Sequence[int], timeout: timedelta | None = None) -> "ProcessGroup | None":
@@ -47,20 +56,49 @@ class ProcessGroup(Group):
         # communicator, even if the new group is gloo's and its members never come.
         bound, everyone.bound_device_id = everyone.bound_device_id, None
         try:
-            tensors = host = everyone if whole else dist.new_group(list(ranks), timeout)
-            if dist.get_backend() != "gloo":
-                host = dist.new_group(list(ranks), timeout, backend="gloo")
+            tensors = everyone if whole else dist.new_group(list(ranks), timeout)
+            host = dist.new_group(list(ranks), timeout, backend="gloo")
         finally:
             everyone.bound_device_id = bound
         _calm_gloo()
         return cls(tensors, host, ranks, timeout) if dist.get_rank() in ranks else None
 
     def subgroup(self, ranks: tuple[int, ...]) -> "ProcessGroup | None":
+        """The group of some members, or None for one outside it. Every member has to make this call."""
         if ranks == self.ranks:
             return self
         if ranks not in self._subgroups:
+            self.meet("a batch that leaves some ranks without samples")
             self._subgroups[ranks] = self.of(ranks, self._timeout)
-        return self._subgroups[ranks]
+        if group := self._subgroups[ranks]:
+            group.where = self.where
+        return group
+
+    def with_subgroups(self) -> list["ProcessGroup"]:
+        return [self, *filter(None, list(self._subgroups.values()))]
+
+    def close(self) -> None:
+        """Destroy the groups that were made for this one. That must not be left to the garbage collector, which may
+        run in a forked loader worker, where a gloo group would wait forever for threads that are not there."""
+        for group in self.with_subgroups():
+            for channel in {group.host, group.tensors} - {self.tensors} if dist.is_initialized() else ():
+                dist.destroy_process_group(channel)
+            group.host, group.tensors = None, self.tensors
+
+    def disconnect(self, shared_too: bool) -> None:
+        """From any thread: make every call on `host` that is waiting, here and on the peers, raise. With `shared_too`,
+        do the same for `tensors` if that is gloo's."""
+        for channel in (self.host, self.tensors)[: 1 + shared_too] if self.size > 1 else ():
+            # gloo has no abort, but closes all of a group's connections when a receive times out.
+            with suppress(RuntimeError):
+                peer, box = self.ranks[self.rank - 1], torch.zeros(1, device="cpu")
+                if dist.get_backend(channel) == "gloo" and (work := dist.irecv(box, peer, channel, _UNUSED_TAG)):
+                    work.wait(timedelta(milliseconds=1))
+
+    def _begin(self, kind: str, doing: str) -> None:
+        made = calls_made(self.tensors)
+        self.log.calls.append(Call(kind, doing, made == self._foreign_calls))
+        self._foreign_calls = made
 
     @contextmanager
     def as_default(self) -> Iterator[None]:
@@ -71,9 +109,10 @@ class ProcessGroup(Group):
         finally:
             dist.group.WORLD = before
 
-    def exchange(self, note: Any) -> list[Any]:
+    def meet(self, doing: str, note: Any = None) -> list[Any]:
         with phase["communication"]:
-            message = pickle.dumps(note)
+            self._begin("all-gather", doing := doing + self.where)
+            message = pickle.dumps((doing, note))
             return self._read(self._gather_rows(_framed(message)), message)
 
     def _gather_rows(self, row: np.ndarray) -> np.ndarray:
@@ -85,7 +124,9 @@ class ProcessGroup(Group):
         lengths = [int.from_bytes(row[:_LENGTH_BYTES].tobytes(), "little") for row in rows]
         if max(lengths) + _LENGTH_BYTES > NOTE_BYTES:
             rows = self._gather_rows(_framed(own, max(lengths) + _LENGTH_BYTES))
-        return [pickle.loads(row[_LENGTH_BYTES:].data) for row in rows]
+        notes = agreed([pickle.loads(row[_LENGTH_BYTES:].data) for row in rows], self.ranks)
+        self.log = CallLog(self.log.count, [])
+        return notes
 
     def start_sum(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
@@ -93,7 +134,7 @@ class ProcessGroup(Group):
         with phase["communication"], torch.no_grad():
             count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
             runs = [[tensors[i] for i in run] for run in pieces(tensors, float("inf"))]
-            message = b"" if note is None else pickle.dumps(note)
+            message = b"" if note is None else pickle.dumps((_SUMMING + self.where, note))
             rides = bool(message and runs) and self.size <= _MOST_RIDERS and _can_carry_notes(runs[-1][0])
             if rides:
                 # Each member fills its own row, a byte to an element, so the sum holds every note exactly.
@@ -104,7 +145,7 @@ class ProcessGroup(Group):
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
-                notes = self.exchange(note) if message and not rides else []
+                notes = self.meet(_SUMMING, note) if message and not rides else []
                 for wait in waits:
                     wait()
                 return self._read(rows.to(torch.uint8).numpy(), message) if rides else notes
@@ -115,8 +156,9 @@ class ProcessGroup(Group):
         return self.host if tensor.device.type == "cpu" else self.tensors
 
     def _launch(self, run: list[Tensor], early: bool) -> Callable[[], None]:
-        in_place = len(run) == 1 and run[0].is_contiguous()
-        flat = run[0] if in_place else flatten(run)
+        in_place = len(run) == 1 and run[0].is_contiguous() and not run[0].is_conj()
+        flat = run[0] if in_place else flatten(run).resolve_conj()
+        self._begin("all-reduce", _SUMMING + self.where)
         work = dist.all_reduce(flat, group=self._channel(flat), async_op=True)
         if early:
             track_flight(work.get_future())
@@ -134,10 +176,21 @@ class ProcessGroup(Group):
             dense = [_unexpanded(tensor.data) for tensor in tensors if tensor.layout == torch.strided]
             for positions in pieces(dense):
                 run = [dense[i] for i in positions]
-                flat = flatten(run)
+                flat = flatten(run).resolve_conj()
+                self._begin("broadcast", f"a broadcast of tensors{self.where}")
                 dist.broadcast(flat.view(torch.uint8), self.ranks[source], self._channel(flat))
                 if self.rank != source:
                     copy_all(run, unflatten(flat, run))
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """The object that `source` passes."""
+        message = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        fits = len(message) < NOTE_BYTES // 2
+        length, small = self.meet("`broadcast`", (len(message), message if fits else None))[source]
+        if small is None:
+            message = message or bytearray(length)
+            self.copy_from(source, [torch.frombuffer(message, dtype=torch.uint8)])
+        return value if self.rank == source else pickle.loads(small or message)
 
     def send(self, value: Any, to: int) -> None:
         """Pass an object of any size through host memory, in bounded pieces."""
@@ -163,6 +216,7 @@ class ProcessGroup(Group):
 
     def deal(self, values: Sequence[Any] | None) -> Any:
         """Member 0 passes one value for each member, and each gets its own."""
+        self._begin("scatter", f"the handing out of a batch{self.where}")
         if self.rank:
             return self.receive(0)
         assert values is not None
@@ -217,10 +271,10 @@ def _can_carry_notes(tensor: Tensor) -> bool:
 _world: ProcessGroup | None = None
 
 
-def world(timeout: timedelta | None = None) -> ProcessGroup:
-    """The group of all processes. The first call for a default process group has to be made by all of them."""
+def world() -> ProcessGroup:
+    """All processes, outside a Trainer. The first call for a default process group has to be made by all of them."""
     global _world
     if _world is None or _world.tensors is not dist.group.WORLD:
-        _world = ProcessGroup.of(range(dist.get_world_size()), timeout)
+        _world = ProcessGroup.of(range(dist.get_world_size()))
     assert _world is not None
     return _world

@@ -189,7 +189,7 @@ class Team:
                 self._running.add(rank)
                 self._gates[rank].release()
         if not self._running and self._failure is None:
-            self._failure = DivergedError([doing for _, (_, doing) in sorted(self._parked.items())])
+            self._failure = DivergedError.at((rank, doing) for rank, (_, doing) in sorted(self._parked.items()))
             self._dispatch()
 
     def _recover(self, error: BaseException) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_dpx._private.autograd import add_all, copy_all
 from lightning_dpx.gradients.flat import moved
-from lightning_dpx.gradients.group import DivergedError, Group, Pending, agreed
+from lightning_dpx.gradients.group import DivergedError, Group, Pending
 from lightning_dpx.gradients.team import Team
 from lightning_dpx.timing.timeline import count, phase
 
@@ -35,24 +35,21 @@ class ThreadGroup(Group):
         lock = threading.Lock()
         return [cls(team, rank, size, meetings, lock) for rank in range(size)]
 
-    def exchange(self, note: Any) -> list[Any]:
-        return self._post("an exchange", (), note, "a collective call")()
-
     def meet(self, doing: str, note: Any = None) -> list[Any]:
-        return agreed(self._post("an exchange", (), (doing, note), doing)())
+        return self._post(doing, (), note)()
 
     def start_sum(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
         count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
-        pending = self._post("a backward pass", tensors, (note, wanted), "a backward pass")
+        pending = self._post("an all-reduce", tensors, (note, wanted))
         return lambda: [note for note, _ in pending()]
 
-    def _post(self, kind: str, tensors: Sequence[Tensor], note: Any, doing: str) -> Pending:
+    def _post(self, doing: str, tensors: Sequence[Tensor], note: Any) -> Pending:
         self._calls += 1
         with self._lock:
             meeting = self._meetings.setdefault(self._calls, _Meeting())
-            meeting.posts[self.rank] = (kind, tensors, note)
+            meeting.posts[self.rank] = (doing, tensors, note)
             last = len(meeting.posts) == self.size
             if last:
                 del self._meetings[self._calls]
@@ -69,9 +66,9 @@ class ThreadGroup(Group):
         return finish
 
     def _hold(self, meeting: _Meeting) -> None:
-        kinds, tensors, notes = zip(*(meeting.posts[rank] for rank in range(self.size)))
-        if len(set(kinds)) > 1:
-            raise DivergedError(kinds)
+        doings, tensors, notes = zip(*(meeting.posts[rank] for rank in range(self.size)))
+        if len(set(doings)) > 1:
+            raise DivergedError.at(enumerate(doings))
         if not tensors[0]:
             return
         with phase["communication"], torch.no_grad():

@@ -21,18 +21,14 @@ def put_gradients(parameters: Sequence[Tensor], gradients: dict[int, Tensor]) ->
         parameters[i].grad = gradient
 
 
-class Window:
-    """Holds earlier gradients aside, so that `.grad` has only what is still this replica's own."""
+class WindowWeights:
+    """What the batches of an accumulation window weigh beside each other."""
 
-    def __init__(self, parameters: Sequence[Tensor], hold: bool = True) -> None:
-        self._parameters = parameters
-        self._held = take_gradients(parameters) if hold else {}
-        self.has_graph = False
-        #: What the sum has to be multiplied by.
+    def __init__(self) -> None:
+        #: What the window's sum has to be multiplied by.
         self.factor = 1.0
-        #: Gradients gather at this many times their weight, so that what a hook adds on every rank counts once.
-        self.spread = 1
-        self._weighted: bool | None = None
+        #: Whether the batches are weighed by `loss_weight`, once one has had a loss.
+        self.by_items: bool | None = None
         self._first_items = self._items = 0.0
 
     def admit(self, claims: list[Claim], batches: int) -> float:
@@ -44,11 +40,11 @@ class Window:
         if not any(claim.samples for claim in claims):
             return 1.0
         weighted = any(claim.samples and claim.items is not None for claim in claims)
-        if self._weighted not in (None, weighted):
+        if self.by_items not in (None, weighted):
             raise RuntimeError(
                 "`loss_weight` was called for only some batches of an accumulation window. Call it for every batch."
             )
-        self._weighted = weighted
+        self.by_items = weighted
         items = sum(claim.weight for claim in claims)
         if not weighted or not items:
             return 1.0
@@ -57,20 +53,36 @@ class Window:
         self.factor = batches * self._first_items / self._items
         return items / self._first_items
 
-    def close(self, sums: dict[int, Tensor]) -> None:
-        """Make `.grad` what it was before the window, plus the scaled sums."""
-        factor = self.factor / self.spread
-        if factor != 1 and self.has_graph:
-            with torch.enable_grad():
-                sums = {i: total * factor for i, total in sums.items()}
-        elif factor != 1:
-            scale_all(list(sums.values()), factor)
+
+class Window:
+    """Holds earlier gradients aside, so that `.grad` has only what is still this replica's own."""
+
+    def __init__(self, parameters: Sequence[Tensor], hold: bool = True) -> None:
+        self._held = {parameters[i]: gradient for i, gradient in take_gradients(parameters if hold else ()).items()}
+        self.has_graph = False
+        #: What the sum has to be multiplied by.
+        self.factor = 1.0
+        #: Gradients gather at this many times their weight, so that what a hook adds on every rank counts once.
+        self.spread = 1
+
+    def close(self, parameters: Sequence[Tensor], sums: dict[int, Tensor]) -> None:
+        """Make `.grad` what it was before the window, plus the scaled sums, which are given by position."""
+        put_gradients(parameters, scaled(sums, self.factor / self.spread))
         with torch.set_grad_enabled(self.has_graph):
-            for i, held in self._held.items():
-                if i not in sums:
-                    sums[i] = held
-                elif self.has_graph or (held.is_sparse and not sums[i].is_sparse):
-                    sums[i] = sums[i] + held
+            for parameter, held in self._held.items():
+                if (total := parameter.grad) is None:
+                    parameter.grad = held
+                elif self.has_graph or (held.is_sparse and not total.is_sparse):
+                    parameter.grad = total + held
                 else:
-                    sums[i] = held.add_(sums[i])
-        put_gradients(self._parameters, sums)
+                    parameter.grad = held.add_(total)
+
+
+def scaled(gradients: dict[int, Tensor], factor: float) -> dict[int, Tensor]:
+    """In place, unless the gradients have a graph."""
+    if factor != 1 and any(gradient.requires_grad for gradient in gradients.values()):
+        with torch.enable_grad():
+            return {i: gradient * factor for i, gradient in gradients.items()}
+    if factor != 1:
+        scale_all(list(gradients.values()), factor)
+    return gradients

@@ -1,6 +1,5 @@
 """What the strategy asks of a mode, and what all modes do alike."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, wraps
@@ -16,13 +15,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_dpx._private import loops
 from lightning_dpx._private import trainer as inside
-from lightning_dpx._private.autograd import intercepted
+from lightning_dpx._private.autograd import Interception
+from lightning_dpx.batching.proxy import LoaderProxy
 from lightning_dpx.gradients.passes import Passes, route
 from lightning_dpx.gradients.reducer import Reducer
 from lightning_dpx.gradients.replica import Replica, current
 from lightning_dpx.modes import curvature
+from lightning_dpx.modes.parameters import ParameterWatch
 from lightning_dpx.modes.resume import Bookmark
-from lightning_dpx.patching import replaced
+from lightning_dpx.patching import replaced, warning_ignored
 from lightning_dpx.timing.timeline import Timeline, phase
 
 if TYPE_CHECKING:
@@ -58,7 +59,11 @@ class Mode:
         self.module = trainer.lightning_module
         self.device = strategy.root_device
         self.fitting = trainer.state.fn == TrainerFn.FITTING
-        self.bookmark = Bookmark(trainer, self.device)
+        self.bookmark = Bookmark(trainer, self.device, self)
+        #: Whether this epoch's loaders have been waiting for a checkpoint's random state.
+        self.loaders_waited = False
+        #: Whether SLURM has asked for the job to be requeued.
+        self.requeue_asked = False
         #: Undoes, when closed, all that the mode has done to the Trainer, the module and torch.
         self.cleanup = ExitStack()
         self.second_order = False
@@ -71,7 +76,7 @@ class Mode:
         self._steps = 0
         self._updating = self._updated = False
         self._announced = False
-        self._tracked = -1
+        self._graph_warning_muted = False
 
     # Life cycle
 
@@ -80,7 +85,10 @@ class Mode:
         self.replica = self._make_replica()
         self.passes = self._make_passes(self.replica, self._make_reducer())
         self.cleanup.enter_context(loops.adapt(self.trainer, self, self.sharded))
-        self.cleanup.enter_context(intercepted(route))
+        self._interception = self.cleanup.enter_context(Interception(route))
+        self._parameter_watch = ParameterWatch(self.cleanup)
+        if self.fitting or self.sharded or self.trainer.predicting:
+            self.cleanup.enter_context(inside.requeue_only_noted(self.trainer, self._note_requeue_signal))
         self.cleanup.callback(setattr, current, "replica", current.replica)
         current.replica = self.replica
 
@@ -100,11 +108,13 @@ class Mode:
 
     def start(self) -> None:
         """Once there are optimizers."""
+        hooks = ("on_before_backward", "backward", "on_after_backward") if self.fitting else ()
+        self.passes.reduces_every_batch = any(inside.has_hook(self.trainer, hook) for hook in hooks)
         if self.fitting:
             self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
 
     def _adopt_optimizers(self) -> None:
-        self._optimizers, self._tracked = self.strategy.all_optimizers, -1
+        self._optimizers = self.strategy.all_optimizers
         self._adopted.close()
         if self.fitting and not self.module.automatic_optimization:
             for optimizer in (*self._optimizers, *inside.lightning_optimizers(self.strategy)):
@@ -127,8 +137,26 @@ class Mode:
     def fail(self, exception: BaseException) -> None:
         """The run is ending with an exception, which other processes may know nothing of."""
 
+    def _note_requeue_signal(self) -> None:
+        self.requeue_asked = True
+
+    def requeue_if_asked(self) -> None:
+        """Between two steps, where a checkpoint can be saved."""
+        if self.requeue_asked:
+            self.requeue_asked = False
+            inside.requeue(self.trainer)
+
     def state_dict(self) -> dict[str, Any]:
         return self.bookmark.state()
+
+    def from_all_ranks(self, value: Any) -> list[Any]:
+        return [value]
+
+    def own_random_state(self) -> Any:
+        """The state of the generators that only this process's replicas draw from."""
+
+    def load_own_random_state(self, saved: Any) -> None:
+        pass
 
     def attach(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:
         """Give each follower in this process a timeline, or with None, take them away."""
@@ -146,8 +174,16 @@ class Mode:
     def prepare(self, loader: Any, stage: RunningStage) -> Any:
         raise NotImplementedError
 
-    def cut_alike(self, loaders: list[Any], cycling: bool) -> None:
-        """Before an epoch in which several loaders are read side by side."""
+    def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
+        """Before Lightning iterates these loaders, which it combines in this mode."""
+        for loader in loaders:
+            if isinstance(loader, LoaderProxy):
+                loader.follow_edits()
+        if training:
+            self.bookmark.begin_pass()
+
+    def close_loaders(self, loaders: list[Any]) -> list[Any]:
+        return [loader.close() if isinstance(loader, LoaderProxy) else loader for loader in loaders]
 
     def _announce(self, stage: RunningStage, global_batch: int | None) -> None:
         if self.fitting and stage != RunningStage.TRAINING:
@@ -168,13 +204,17 @@ class Mode:
         mode = self.name.upper() if replicas > 1 else "no replicas"
         rank_zero_info(f"DPX: {mode} on {devices} ({self.strategy.reason}); {sizes}.")
 
-    def begin_epoch(self) -> bool:
-        """Says whether the random state has just been restored from a checkpoint."""
+    def before_epoch(self) -> None:
+        """Before the hooks that start a training epoch."""
+        self.loaders_waited = self.bookmark.before_epoch()
+
+    def begin_epoch(self) -> None:
+        """After those hooks."""
         self.second_order = curvature.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
-        if self.second_order:
-            warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")  # we break that cycle
-        self._tracked = -1
-        return self.bookmark.begin_epoch()
+        if self.second_order and not self._graph_warning_muted:  # we break the cycle that it warns of
+            self._graph_warning_muted = True
+            self.cleanup.enter_context(warning_ignored(r"Using backward\(\) with create_graph=True"))
+        self._parameter_watch.invalidate()
 
     def transferred(self, batch: Any) -> None:
         """After a batch of the user's module has been through the transfer hooks."""
@@ -193,16 +233,15 @@ class Mode:
     def _track(self, parameters: list[Tensor]) -> None:
         self.passes.track(parameters)
 
+    def _follow_parameters(self) -> None:
+        if self._parameter_watch.may_have_changed(self._optimizers):
+            self._track(self._parameters())
+
     def _begin_step(self, name: str, everyone: Iterable[Passes]) -> None:
         if self._optimizers is not self.strategy.all_optimizers:
             self._adopt_optimizers()
-        optimized = 0
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                optimized += len(group["params"])
-        if optimized != self._tracked:
-            self._tracked = optimized
-            self._track(self._parameters())
+        self._interception.require()
+        self._follow_parameters()
         self._steps += 1
         self._updated = False
         automatic = name == "training_step" and self.module.automatic_optimization
@@ -213,6 +252,7 @@ class Mode:
             passes.replica.begin_step(self._steps)
             passes.begin_step(opens)
             passes.automatic, passes.window_size, passes.closes_window = automatic, size, closes
+            passes.reduces_every_batch = self.passes.reduces_every_batch
             passes.training = name == "training_step"
             passes.second_order = self.second_order and name == "training_step"
 
@@ -247,6 +287,7 @@ class Mode:
 
     def end_closure(self, loss: Any) -> Any:
         """After a step and its backward pass, if it had one. Returns the loss that the optimizer should see."""
+        self.passes.require_same_outcome()
         if self.passes.automatic and not self.passes.loop_pass_made:
             self.passes.join_loop_pass()
         return loss

@@ -20,20 +20,35 @@ class Buffers:
     left alone."""
 
     def __init__(self, module: nn.Module, group: ProcessGroup, on_host: bool) -> None:
-        self._group = group
-        shared = set(shared_state(module, module.named_buffers()))
-        slots = [
-            (own_buffers(part), name, is_norm(part))
-            for part in module.modules()
-            for name, buffer in own_buffers(part).items()
-            if buffer is None or buffer in shared
-        ]
-        self._slots = [(owner, name) for owner, name, _ in slots]
-        self._trained = [k for k, (_, _, statistic) in enumerate(slots) if not statistic]
-        self._constant = {k: _copy(self._get(k)) for k in self._trained} if on_host else {}
+        self._module, self._group, self._on_host = module, group, on_host
+        self._names: set[tuple[str, str]] = set()
+        self._slots: list[tuple[dict[str, Tensor | None], str]] = []
+        self._trained: list[int] = []
+        self._constant: dict[int, Tensor | None] = {}
         self._caches: set[int] = set()
         self._shapes_unsure = True
-        self._steps = self._source = 0
+        self._suspect_steps, self._source = _SUSPECT_STEPS, 0
+        self.after_hooks()
+
+    def after_hooks(self) -> None:
+        """Hooks between epochs may have edited buffers, or registered new ones, as pruning does."""
+        self._suspect_steps = max(1, self._suspect_steps)
+        shared = set(shared_state(self._module, self._module.named_buffers()))
+        new = {
+            (path, name): part
+            for path, part in self._module.named_modules()
+            for name, buffer in own_buffers(part).items()
+            if (path, name) not in self._names and (buffer is None or buffer in shared)
+        }
+        first, *others = self._group.meet("the buffers' names", list(new))
+        everywhere = set(first).intersection(*others)
+        for path, name in filter(everywhere.__contains__, first):
+            part, k = new[path, name], len(self._slots)
+            self._names.add((path, name))
+            self._slots.append((own_buffers(part), name))
+            if not is_norm(part):
+                self._trained.append(k)
+                self._constant.update({k: _copy(self._get(k))} if self._on_host else {})
 
     def _get(self, k: int) -> Tensor | None:
         owner, name = self._slots[k]
@@ -53,19 +68,24 @@ class Buffers:
         self._shapes_unsure |= bool(self._caches) or len(set(shapes)) > 1
 
     def before_step(self, counts: tuple[int, ...]) -> None:
-        self._steps += 1
-        suspect = self._steps <= _SUSPECT_STEPS
+        suspect, self._suspect_steps = self._suspect_steps > 0, self._suspect_steps - 1
         self._shapes_unsure |= suspect
         self._share(self._source, [k for k in self._trained if suspect or k not in self._constant])
         self._source = next(rank for rank, samples in enumerate(counts) if samples)
 
     def before_evaluation(self) -> None:
         """Give every rank the buffers that get saved."""
-        self._shapes_unsure = True
+        self._shapes_unsure, self._suspect_steps = True, max(1, self._suspect_steps)
         if self._source:
             self._share(self._source, self._trained)
         self._share(0, list(range(len(self._slots))))
         self._shapes_unsure = True
+
+    def after_training(self, share: bool) -> None:
+        """The hooks that end training may fold buffers into the weights, as pruning does."""
+        self.after_hooks()
+        self._shapes_unsure = True
+        self._share(self._source, self._trained if share else [])
 
     def _share(self, source: int, due: list[int]) -> None:
         if due and self._trained and self._shapes_unsure:

@@ -1,8 +1,9 @@
 """DDP: a process for each device."""
 
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,16 +14,18 @@ from torch import Tensor
 
 from lightning_dpx._private import loops
 from lightning_dpx._private import trainer as inside
-from lightning_dpx._private.metrics import forget_computed, metrics_in, synced_in_one_message
+from lightning_dpx._private.distributed import calls_made, default_store
+from lightning_dpx._private.metrics import forget_computed, metrics_in
 from lightning_dpx._private.modules import shared_state
 from lightning_dpx.batching.randomness import Streams
 from lightning_dpx.batching.seat import Seat
+from lightning_dpx.batching.shards import Shards
 from lightning_dpx.gradients import drift
 from lightning_dpx.gradients.compression import COMPRESSORS
-from lightning_dpx.gradients.processes import world
+from lightning_dpx.gradients.processes import ProcessGroup
 from lightning_dpx.gradients.reducer import Reducer
 from lightning_dpx.gradients.replica import Claim, Replica, weights_of
-from lightning_dpx.modes import lifeline
+from lightning_dpx.modes import lifeline, metric_sync
 from lightning_dpx.modes.base import Closure
 from lightning_dpx.modes.buffers import Buffers
 from lightning_dpx.modes.filler import leaving_no_trace
@@ -30,11 +33,25 @@ from lightning_dpx.modes.journal import ProcessJournal
 from lightning_dpx.modes.predictions import collect
 from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
 from lightning_dpx.modes.stopping import Stopping
+from lightning_dpx.modes.watchdog import Watchdog
 
 T = TypeVar("T")
 
 # Evaluation sends no headers, so the ranks confer this often to learn of SIGTERM.
 _CONFER_EVERY = 16
+
+
+class Flags(NamedTuple):
+    """What a header says of its rank. Each holds for all ranks once any has said it."""
+
+    sigterm: bool
+    requeue: bool
+    should_stop: bool
+    validation_is_due: bool
+    #: It logs step values after the step's last header.
+    logs_late: bool
+    #: Its evaluation steps make collective calls.
+    evaluation_communicates: bool
 
 
 class DDP(Replicated):
@@ -48,27 +65,48 @@ class DDP(Replicated):
     def open(self) -> None:
         with isolate_rng():  # Lightning reseeds here, which would change the shuffle from one device's
             self.strategy.setup_distributed()
-        self.world = world(inside.process_timeout(self.strategy))
-        rank = self.world.rank
+        world = ProcessGroup.of(range(dist.get_world_size()), inside.process_timeout(self.strategy))
+        assert world is not None
+        self.world, rank = world, world.rank
+        store = dist.PrefixStore(world.broadcast(f"dpx/{uuid.uuid4().hex}", 0), default_store())
         self.streams = Streams(self.device, rank)
         self.seat = Seat(self.world.size, range(rank, rank + 1), self.world, self.streams)
         self.journal = ProcessJournal(self.world, self.module, self.device)
         self._compressor = self.options.compression and COMPRESSORS[self.options.compression](self.world)
         self._buffers: Buffers | None = None
-        self._stopping = Stopping(self.trainer, rank, self.world.size)
+        self._stopping = Stopping(self.trainer, world, store)
+        self._watchdog = Watchdog(world, store, self._stopping.post_progress)
+        self.cleanup.callback(self._leave_group)
         self._batch = ExitStack()
         self._take_back: Callable[[], None] | None = None
-        self._sigterm = False
+        self._sigterm = self._requeue_signal = self.validation_is_due = False
+        #: Whether evaluation steps make collective calls: this rank's; any rank's.
+        self._communicates = self._anyone_communicates = False
+        #: Whether this rank has sat out an evaluation batch without telling the others.
+        self._sat_out = False
         #: Whether some rank logs synchronized step values after the step's last header: this one; any.
         self._logs_late = self._anyone_logs_late = False
         self._evaluated, self._evaluation_logs, self._had_logs = 0, False, False
         super().open()
         self.passes.courier = self
         self.cleanup.callback(self.streams.switch, own=False)
-        self.cleanup.enter_context(synced_in_one_message())
         self.cleanup.enter_context(inside.sigterm_only_noted(self.trainer, lambda: setattr(self, "_sigterm", True)))
         if self.strategy.local_rank and isinstance(self.strategy.cluster_environment, LightningEnvironment):
             self.cleanup.enter_context(lifeline.tied_to_parent(rank))
+
+    def _leave_group(self) -> None:
+        try:
+            if self.peers:
+                self.world.where = ""
+                self.world.meet("the end of the run")  # so that no rank hangs up while another still reads from it
+        except RuntimeError as error:
+            self.fail(error)
+            raise
+        finally:
+            self._watchdog.close()
+            for group in self.world.with_subgroups() if self._broken else ():
+                group.disconnect(shared_too=False)  # or destroying it would wait for its unfinished calls
+            self.world.close()
 
     def _make_replica(self) -> Replica:
         replica = Replica(self.device, self.world)
@@ -110,7 +148,7 @@ class DDP(Replicated):
     def fail(self, exception: BaseException) -> None:
         if not isinstance(exception, SIGTERMException):
             self._broken = True
-            lifeline.explain(exception, self.strategy.global_rank)
+            lifeline.explain(exception, self.strategy.global_rank, self._watchdog.verdict())
             lifeline.end_children_at_exit(inside.child_processes(self.strategy))
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,28 +158,63 @@ class DDP(Replicated):
             state[self.options.compression or ""] = self._compressor.state_dict()
         return state
 
+    def from_all_ranks(self, value: Any) -> list[Any]:
+        """On rank 0, which writes the checkpoint. A rank that has lost its peers has only its own."""
+        if self.peers is None:
+            return [value]
+        self.world.meet("`save_checkpoint`")
+        if self.world.rank:
+            self.world.send(value, 0)
+        return [value, *(self.world.receive(rank) for rank in range(1, self.world.size) if not self.world.rank)]
+
+    def own_random_state(self) -> Any:
+        return self.streams.own_state()
+
+    def load_own_random_state(self, saved: Any) -> None:
+        if isinstance(saved, dict):
+            self.streams.load_own_state(saved)
+
+    def _note_requeue_signal(self) -> None:
+        self._requeue_signal = True
+
+    def requeue_if_asked(self) -> None:
+        if self.requeue_asked:
+            super().requeue_if_asked()
+            self._requeue_signal = False  # SLURM signals every rank, and they have now answered for all
+
     # What rides in a header
 
     def pack(self) -> Any:
         assert self._buffers is not None
         changed = self._buffers.news() if self.trainer.training else None
-        flags = self._sigterm, self._stopping.wanted, self._logs_late
-        return self.journal.pack(), changed, self.streams.shared_checksum(), *flags
+        flags = Flags(
+            self._sigterm,
+            self._requeue_signal,
+            self._stopping.wanted,
+            self.trainer.training and inside.validation_time_has_come(self.trainer),
+            self._logs_late,
+            self._communicates,
+        )
+        return self.journal.pack(), changed, self.streams.shared_checksum(), tuple(flags)
 
     def unpack(self, parcels: list[Any], weights: list[float]) -> None:
         assert self._buffers is not None
-        logs, changed, checksums, sigterms, stops, late = zip(*parcels)
+        logs, changed, checksums, flags = zip(*parcels)
+        anyone = Flags(*map(any, zip(*flags)))
         self._had_logs = self.journal.unpack(
             loops.active_results(self.trainer), list(logs), weights, self.passes.summed
         )
         if self.trainer.training:
             self._buffers.hear(changed)
-        self._anyone_logs_late |= any(late)
+        self._anyone_logs_late |= anyone.logs_late
+        self._anyone_communicates |= anyone.evaluation_communicates
+        self.requeue_asked |= anyone.requeue
+        self.validation_is_due = anyone.validation_is_due
         if len(set(checksums)) > 1:
             self.streams.realign(lambda states: self.world.copy_from(0, states))
-        if any(stops):
+        if anyone.should_stop:
             self._stopping.agree()
-        if any(sigterms):
+        if anyone.sigterm:
             inside.agree_on_sigterm(self.trainer)
 
     def _confer(self, doing: str) -> None:
@@ -155,47 +228,103 @@ class DDP(Replicated):
 
     # Batches
 
-    def begin_epoch(self) -> bool:
-        restored = super().begin_epoch()
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
         self.streams.reseed(self.trainer.current_epoch)
-        return restored
+        assert self._buffers is not None
+        self._buffers.after_hooks()
+
+    def _take(self, shards: Shards) -> None:
+        """A shard of evaluation that has come out as None is sat out. The others need to know of that only if their
+        steps make collective calls, and telling them would have every batch wait for the slowest rank."""
+        super()._take(shards)
+        stage, number = inside.batch_in_progress(self.trainer)
+        self.world.where = f" in {stage} batch {number}"
+        if not shards.counts_are_planned:
+            return
+        empty = bool(self.batches) and self.batches[0] is None
+        self.batches = [] if empty else self.batches
+        if self._anyone_communicates or not self._evaluated:
+            self.counts = tuple(self.world.meet("the next batch", 0 if empty else self.counts[self.world.rank]))
+        else:
+            self._sat_out |= empty
 
     def begin_batch(self, tree: Any) -> list[Any]:
         assert self._buffers is not None
         batches = super().begin_batch(tree)
         self.journal.samples = self.counts[self.world.rank]
         self.streams.switch(own=self._hooks_transfer or not self.trainer.training)
-        if self.trainer.training:
-            self.replica.counts = self.passes.all_counts = self.counts
-            if self.options.ddp.get("broadcast_buffers", True):
-                self._buffers.before_step(self.counts)
+        self._follow_parameters()
+        if all(self.counts) or not any(self.counts):
+            self.replica.counts = self.counts if any(self.counts) else self.replica.counts
+        elif self.trainer.training:
+            self.replica.counts = self.counts
             if self.replica.filler:
                 muted, self._take_back = leaving_no_trace(self.trainer, inside.wants_sync_batchnorm(self.strategy))
                 self._batch.enter_context(muted)
-        elif not all(self.counts):
-            self._batch.callback(forget_computed, metrics_in([self.module]))
-            # A rank with no samples sits this batch out, and the others' collective calls go on without it.
-            if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(self.counts) if samples)):
-                self.replica.group = self.passes.reducer.group = group
-                self.replica.counts = tuple(filter(None, self.counts))
-                self.passes.courier = None
-                self._batch.enter_context(group.as_default())
         else:
-            self.replica.counts = self.counts
+            self._leave_out_empty_ranks()
+        if self.trainer.training and any(self.counts):
+            self.passes.all_counts = self.counts
+            if self.options.ddp.get("broadcast_buffers", True):
+                self._buffers.before_step(self.counts)
         return batches
+
+    def _leave_out_empty_ranks(self) -> None:
+        """A rank with no samples sits an evaluation batch out, and the others' collective calls go on without it."""
+        metrics = self._metrics()
+        self._batch.callback(forget_computed, metrics)
+        self._batch.callback(metric_sync.align_windows, self.world, metrics)
+        if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(self.counts) if samples)):
+            self.replica.group = self.passes.reducer.group = group
+            self.replica.counts = tuple(filter(None, self.counts))
+            self.passes.courier = None
+            self._batch.enter_context(group.as_default())
+
+    def _metrics(self) -> list[Any]:
+        return metrics_in([self.module, *self.trainer.callbacks])  # type: ignore[attr-defined]
+
+    def sit_out(self, name: str) -> None:
+        self._begin_step(name, [self.passes])
 
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and not self.replica.stepping:
             self.streams.switch(own=False)
 
     def _track(self, parameters: list[Tensor]) -> None:
-        if self.trainer.training and (known := set(self.passes.parameters)):
-            self.world.copy_from(0, [parameter for parameter in parameters if parameter not in known])
+        """Parameters that are new get rank 0's values."""
+        known = set(self.passes.parameters)
+        if known and self.fitting and (new := [parameter for parameter in parameters if parameter not in known]):
+            if len(set(self.world.meet("new parameters", hash(tuple(parameter.shape for parameter in new))))) > 1:
+                raise RuntimeError(
+                    "The ranks have made new parameters of different shapes. Base such a change on a value from"
+                    " `lightning_dpx.gather`, so that it is the same on every rank."
+                )
+            self.world.copy_from(0, new)
         super()._track(parameters)
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.streams.switch(own=True)
-        return super().step(name, args, kwargs)
+        if name == "training_step":
+            output = super().step(name, args, kwargs)
+            return output if self.passes.automatic else self.with_global_loss(output)
+        group = self.replica.group
+        assert isinstance(group, ProcessGroup)
+        before = group.log.count, calls_made(group.tensors)
+        output = super().step(name, args, kwargs)
+        self._communicates |= before != (group.log.count, calls_made(group.tensors))
+        return output
+
+    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        self._follow_parameters()
+        return super().backward(loss, optimizer, args, kwargs)
+
+    def with_global_loss(self, output: Any) -> Any:
+        own, loss = loss_of(output), self.journal.loss
+        if loss is None or (own is not None and own.numel() != 1):
+            return output
+        loss = loss if own is None else loss.to(own).reshape(own.shape)
+        return loss if isinstance(output, Tensor) else {**(output if isinstance(output, Mapping) else {}), "loss": loss}
 
     def end_batch(self) -> None:
         self._batch.close()
@@ -214,6 +343,9 @@ class DDP(Replicated):
             loss = loss_of(output)
             self.journal.offer_loss(None if loss is None else loss.detach() / self.passes.window_size)
         else:
+            self.passes.require_same_outcome()
+            loss = loss_of(output)
+            self.journal.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
             self._confer("the end of its step")
             self._leave_step()
         super()._end_step(name, output)
@@ -260,17 +392,22 @@ class DDP(Replicated):
 
     def _check_weights(self) -> None:
         if not inside.averages_models(self.strategy):
-            drift.check(self.world, self.passes.parameters, "weights")
+            drift.check(self.world, self.passes.parameters, "weights", self.strategy.all_optimizers)
 
     def settle_stopping(self) -> None:
         self._stopping.settle()
 
     def skip_rest_of_epoch(self) -> None:
-        self._stopping.require_all("`on_train_batch_start` returned -1")
+        self.world.meet("the end of the epoch, since `on_train_batch_start` returned -1")
 
     def end_epoch(self) -> None:
+        self.world.where = ""
         self._confer("the end of an epoch's training")
         self._check_weights()
+
+    def end_training(self) -> None:
+        assert self._buffers is not None
+        self._buffers.after_training(share=self.options.ddp.get("broadcast_buffers", True))
 
     def begin_evaluation(self) -> None:
         assert self._buffers is not None
@@ -279,9 +416,15 @@ class DDP(Replicated):
 
     def end_evaluation(self) -> None:
         self.streams.switch(own=False)
+        self.world.where, self.validation_is_due = "", False
+        if any(self.world.meet("the end of an evaluation", self._sat_out)):
+            forget_computed(self._metrics())
+        self._sat_out = False
 
-    def collect(self, predictions: list[Any], holders: list[int]) -> list[Any]:
-        return collect(self.world, predictions, holders)
+    def collect(self, predictions: list[Any], holders: list[int | None]) -> list[Any]:
+        own = [number for number, rank in enumerate(holders) if rank is None]
+        empty = set().union(*self.world.meet("the end of prediction", own))
+        return collect(self.world, predictions, [rank or 0 for k, rank in enumerate(holders) if k not in empty])
 
     # The strategy's view of other replicas
 
@@ -292,8 +435,5 @@ class DDP(Replicated):
         return None if failed or self.replica.group.size == 1 else self.replica
 
     def broadcast(self, value: T, source: int) -> T:
-        if self.peers is None:
-            return value
-        box = [value]
-        dist.broadcast_object_list(box, source)
-        return box[0]
+        group = self.peers and self.replica.group
+        return group.broadcast(value, source) if isinstance(group, ProcessGroup) else value

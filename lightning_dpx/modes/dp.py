@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_dpx._private import trainer as inside
@@ -52,6 +51,8 @@ class DP(Replicated):
     def start(self) -> None:
         super().start()
         self._hooks_see_batch = self._user_has("on_train_batch_start")
+        others = inside.counting_all_shards(self.trainer, lambda: None if self.shard_in_hook else self.batches[1:])
+        self.cleanup.enter_context(others)
         self._gradient_hooks = hooks = set(filter(self._user_has, hook_guard.HOOKS if self.fitting else ()))
         self._updates.hooked = "on_before_optimizer_step" in hooks
         if hooks:
@@ -67,9 +68,8 @@ class DP(Replicated):
             self._crew = Crew(self.module, self.passes, self.devices, self._updates.stand_in, self.cleanup)
             # Threads that draw from one generator repeat their draws only if they always run in the same order.
             self._crew.team.take_turns = torch.are_deterministic_algorithms_enabled()
-            self._seed_devices()
-            if scaler := getattr(self.strategy.precision_plugin, "scaler", None):
-                scaler.scale(torch.zeros((), device=self.device))  # it sets itself up on first use, with no lock
+            if not self.fitting:
+                self._seed_devices()
         return self._crew
 
     @property
@@ -95,10 +95,17 @@ class DP(Replicated):
 
     # Batches
 
-    def begin_epoch(self) -> bool:
-        restored = super().begin_epoch()
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
         self._seed_devices()
-        return restored
+
+    def own_random_state(self) -> Any:
+        return [generator_of(device).get_state() for device in self.devices if device != self.device]
+
+    def load_own_random_state(self, saved: Any) -> None:
+        others = [device for device in self.devices if device != self.device]
+        for device, state in zip(others, saved if isinstance(saved, list) else ()):
+            generator_of(device).set_state(state)
 
     def begin_evaluation(self) -> None:
         stage = "predict" if self.trainer.predicting else "test" if self.trainer.testing else "validation"
@@ -136,8 +143,7 @@ class DP(Replicated):
                 self._batch_before_hooks = _imprint(batch)
 
     def _user_has(self, hook: str) -> bool:
-        callbacks = (c for c in self.trainer.callbacks if not inside.is_built_in(c))  # type: ignore[attr-defined]
-        return any(is_overridden(hook, owner) for owner in (self.module, *callbacks))
+        return inside.has_hook(self.trainer, hook)
 
     def on_train_batch_start(self, batch: Any) -> None:
         before, self._batch_before_hooks = self._batch_before_hooks, None
@@ -201,6 +207,7 @@ class DP(Replicated):
                 inside.running_as(crew.modules[rank], name),
             ):
                 output = getattr(crew.modules[rank], name)(*own, **kwargs)
+            crew.passes[rank].require_same_outcome()
             if checks:
                 drift.check(crew.passes[rank].group, crew.passes[rank].parameters, "weights")
             return output
@@ -225,7 +232,7 @@ class DP(Replicated):
         losses = [loss_of(output) for output in outputs]
         first = next((k for k, output in enumerate(outputs) if output is not None), 0)
         output = outputs[first] if not first else self.brought_home(outputs[first])
-        if losses[first] is None:
+        if (own := losses[first]) is None or not (keep_graph or own.numel() == 1):
             return output
         loss = self.crew.global_loss(losses, self.counts).clone()
         if keep_graph:
@@ -280,11 +287,12 @@ class DP(Replicated):
             if loss is not None:
                 with phase["backward"], Official(passes), inside.running_as(module, "backward"):
                     self.strategy.precision_plugin.backward(loss * factor.to(loss), module, optimizer, *args, **kwargs)
+            passes.require_same_outcome()
             if not passes.loop_pass_made:
                 if loss is not None and passes.went_local:
                     raise drift.error("gradients")
                 passes.join_loop_pass()
-            if rank and passes.closes_window:
+            if rank and (passes.closes_window or passes.reduces_every_batch):
                 take_gradients(passes.parameters)
 
         with phase["scatter"]:

@@ -1,5 +1,6 @@
 """One of DP's replicas other than the user's own module."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -11,7 +12,7 @@ from lightning.pytorch.profilers import Profiler
 from torch import Tensor
 
 from lightning_dpx._private.autograd import copy_all
-from lightning_dpx._private.metrics import METRICS, Interceptor, step_value
+from lightning_dpx._private.metrics import METRICS, Interceptor, adding_to_slot, step_value, windows_in
 from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.mirror import Mirror
 from lightning_dpx.modes.base import closure_among
@@ -84,14 +85,20 @@ class Follower:
         `note_value(metric, value, own)` hears each metric's step value before the replay, and after it.
         """
         calls, self._metric_calls = self._metric_calls, []
+        to_come = Counter(id(twin) for twin, _, _ in calls)
         for twin, name, call in calls:
             original = self._originals[id(twin)]
+            if getattr(original, "dist_sync_on_step", False):
+                name = "update"  # its value for the step already covers all replicas
             parts = [part for part in original.modules() if isinstance(part, METRICS[0]) and name == "forward"]
             for part in parts:
                 note_value(part, step_value(part), False)
             args, kwargs = self.mirror.brought_home(call)
-            with torch.no_grad():
+            with torch.no_grad(), ExitStack() as slots:
+                for window in windows_in(original.modules()):
+                    slots.enter_context(adding_to_slot(window, age=to_come[id(twin)]))
                 getattr(original, name)(*args, **kwargs)
+            to_come[id(twin)] -= 1
             for part in parts:
                 note_value(part, step_value(part), True)
         for twin in {id(twin): twin for twin, _, _ in calls}.values():

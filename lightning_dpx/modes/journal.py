@@ -117,6 +117,7 @@ class ProcessJournal(Journal):
 
     def offer_loss(self, loss: Tensor | None) -> None:
         self.loss = None
+        self._unsent.pop(None, None)
         if loss is not None:
             self._unsent[None] = (loss.detach().reshape(()) if loss.numel() == 1 else loss.detach().mean(), 1.0)
 

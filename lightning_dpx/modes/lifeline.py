@@ -13,11 +13,17 @@ from contextlib import contextmanager
 from typing import Any
 
 _GRACE_S = 3.0
+_TRANSPORT_ERRORS = "by peer|Broken pipe|remote process exited|pair closure|Socket closed"
 
 
-def explain(exception: BaseException, rank: int) -> None:
-    """A rank whose peer has gone gets an error from the transport, which names neither rank nor cause."""
-    if isinstance(exception, RuntimeError) and re.search("by peer|Broken pipe|remote process exited", str(exception)):
+def explain(exception: BaseException, rank: int, verdict: str | None) -> None:
+    """A rank whose peer has gone, or whose call the watchdog has ended with this `verdict`, gets an error from the
+    transport, which names neither rank nor cause."""
+    if not isinstance(exception, RuntimeError) or not re.search(_TRANSPORT_ERRORS, str(exception)):
+        return
+    if verdict:
+        exception.args = (verdict,)
+    else:
         print(
             f"DPX: rank {rank} lost another rank. If that shows no error, it was killed, perhaps for lack of memory.",
             file=sys.stderr,

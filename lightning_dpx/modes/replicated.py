@@ -11,9 +11,12 @@ from torch.utils.data import DataLoader
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.loaders import altered
 from lightning_dpx.batching.loaders import Rules, cut_alike, shard
+from lightning_dpx.batching.proxy import LoaderProxy
 from lightning_dpx.batching.seat import Seat
-from lightning_dpx.batching.shards import combine
+from lightning_dpx.batching.shards import Shards, combine
+from lightning_dpx.batching.source import Source
 from lightning_dpx.gradients.batchnorm import synchronized
+from lightning_dpx.modes import metric_sync
 from lightning_dpx.modes.base import Mode
 from lightning_dpx.modes.journal import Journal
 
@@ -24,23 +27,31 @@ class Replicated(Mode):
     sharded = True
     seat: Seat
     journal: Journal
+    #: Under a `val_check_interval` that is a time: whether it has passed, if processes have to agree on that.
+    validation_is_due: bool | None = None
 
     def open(self) -> None:
         #: The current batch's shards in this process, and what their steps have returned.
         self.batches: list[Any] = []
         self.outputs: list[Any] = []
         self._training_batches = 0
+        #: Which of those shards the running hook has.
+        self.shard_in_hook = 0
         super().open()
         self.cleanup.enter_context(synchronized(everywhere=inside.wants_sync_batchnorm(self.strategy)))
+        self.cleanup.enter_context(metric_sync.installed())
+
+    def start(self) -> None:
+        super().start()
+        if self.fitting and (scaler := getattr(self.strategy.precision_plugin, "scaler", None)):
+            # It sets itself up on first use, with no lock, and a replica without a loss would not get that far.
+            scaler.scale(torch.zeros((), device=self.device))
 
     def place_module(self) -> None:
         if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
             raise RuntimeError("Lazy modules cannot be replicated. Run one batch through the model in `setup` first.")
 
     def prepare(self, loader: Any, stage: RunningStage) -> Any:
-        if isinstance(loader, DataLoader):
-            loader = altered(loader)
-        inside.prepare_workers(self.trainer, loader, f"{stage.dataloader_prefix}_dataloader")
         rules = Rules(
             per_device=self.options.batch == "per_device",
             split_iterable=self.options.split_iterable,
@@ -48,19 +59,37 @@ class Replicated(Mode):
             training=stage == RunningStage.TRAINING,
             predicting=stage == RunningStage.PREDICTING,
         )
-        sharded = shard(loader, self.seat, rules)
-        self._announce(stage, sharded.global_batch)
-        return sharded
 
-    def cut_alike(self, loaders: list[Any], cycling: bool) -> None:
-        cut_alike(loaders, cycling)
+        def build(loader: Any) -> Source:
+            loader = altered(loader) if isinstance(loader, DataLoader) else loader
+            inside.prepare_workers(self.trainer, loader, f"{stage.dataloader_prefix}_dataloader")
+            source = shard(loader, self.seat, rules)
+            self._announce(stage, source.global_batch)
+            return source
+
+        return LoaderProxy(loader, build)
+
+    def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
+        super().begin_pass(loaders, combination, training)
+        if combination != "sequential":
+            steps_done, self.bookmark.steps_done = self.bookmark.steps_done, 0
+            cut_alike([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
 
     def begin_batch(self, tree: Any) -> list[Any]:
         """Take what the loaders have yielded, and return this process's shards."""
-        shards = combine(tree)
-        self.counts, self.batches, self.outputs = shards.counts, shards.batches, []
+        self._take(combine(tree))
         self._training_batches += self.trainer.training
         return self.batches
+
+    def _take(self, shards: Shards) -> None:
+        self.counts, self.batches, self.outputs = shards.counts, shards.batches, []
+
+    def sit_out(self, name: str) -> None:
+        """In place of an evaluation step for which this process has no samples."""
+
+    def with_global_loss(self, output: Any) -> Any:
+        """The output of a training step as hooks should see it."""
+        return output
 
     def end_batch(self) -> None:
         self.batches, self.outputs = [], []
@@ -77,10 +106,10 @@ class Replicated(Mode):
     def each_shard(self, items: Iterable[T]) -> Iterator[T]:
         """Go through one item for each of this process's shards, with `self.log` weighing by that shard."""
         before = self.journal.samples
-        for rank, item in zip(self.seat.local, items):
-            self.journal.samples = self.counts[rank]
+        for position, (rank, item) in enumerate(zip(self.seat.local, items)):
+            self.journal.samples, self.shard_in_hook = self.counts[rank], position
             yield item
-        self.journal.samples = before
+        self.journal.samples, self.shard_in_hook = before, 0
 
     def brought_home(self, value: T) -> T:
         """A follower's value on the device of the user's module."""
@@ -104,7 +133,10 @@ class Replicated(Mode):
     def end_epoch(self) -> None:
         """After a training epoch's last batch."""
 
-    def collect(self, predictions: list[Any], holders: list[int]) -> list[Any]:
+    def end_training(self) -> None:
+        """Before the hooks that end training."""
+
+    def collect(self, predictions: list[Any], holders: list[int | None]) -> list[Any]:
         """All shards' predictions in order, given this process's and the rank that holds each."""
         return predictions
 

@@ -4,7 +4,10 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import RunningStage
 
-from lightning_dpx.batching.fetch import quickened
+from lightning_dpx._private import trainer as inside
+from lightning_dpx._private.loaders import has_state
+from lightning_dpx.batching.proxy import LoaderProxy
+from lightning_dpx.batching.source import Source, WholeSource
 from lightning_dpx.modes.base import Mode
 
 
@@ -12,8 +15,14 @@ class Single(Mode):
     name = "single"
 
     def prepare(self, loader: Any, stage: RunningStage) -> Any:
-        size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-        self._announce(stage, size if isinstance(size, int) else None)
-        if (quick := quickened(loader)) is not loader:
-            quick.view = loader
-        return quick
+        def build(loader: Any) -> Source:
+            source = WholeSource(loader)
+            inside.prepare_workers(self.trainer, source.loader, f"{stage.dataloader_prefix}_dataloader")
+            self._announce(stage, source.global_batch)
+            return source
+
+        plain = WholeSource(loader)
+        if plain.loader is not loader or (has_state(loader) and stage == RunningStage.TRAINING):
+            return LoaderProxy(loader, build)
+        self._announce(stage, plain.global_batch)
+        return loader

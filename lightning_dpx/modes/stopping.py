@@ -1,21 +1,23 @@
 """Stopping all ranks when a hook sets `trainer.should_stop` on only some of them."""
 
+import time
+from typing import Any
+
 import lightning.pytorch as pl
 
-from lightning_dpx._private.trainer import default_store
-from lightning_dpx.timing.mail import within
-
-_PATIENCE_S, _LONG_PATIENCE_S = 2.0, 10.0
+from lightning_dpx.gradients.processes import ProcessGroup
 
 
 class Stopping:
-    """A rank that wants to stop cannot know whether the others do, and may not send them a message that they do not
-    expect. So it says so in the job's store. If all have within a moment, they stop here, as one device would.
-    Otherwise it goes on, its wish rides in the next header, and they stop after that step."""
+    """A rank that wants to stop cannot know whether the others do, and a message to ask them would cost every step.
+    So it votes in the job's store, and waits until all have voted or one has gone on without voting. If all have, they
+    stop here, as one device would. Otherwise its wish rides in the next header, and they stop after that step.
 
-    def __init__(self, trainer: pl.Trainer, rank: int, size: int) -> None:
-        self._trainer, self._size, self._store = trainer, size, default_store()
-        self._run = self._store.add(f"dpx/stopping/runs/{rank}", 1)
+    A rank that has gone on soon waits for the voter, and its watchdog then calls `post_progress`.
+    """
+
+    def __init__(self, trainer: pl.Trainer, world: ProcessGroup, store: Any) -> None:
+        self._trainer, self._world, self._store = trainer, world, store
         self._chances = 0
         self._deferred = self._agreed = False
 
@@ -28,24 +30,33 @@ class Stopping:
 
     def settle(self) -> None:
         """Called by every rank, wherever Lightning is about to look at `should_stop`."""
-        self._chances += 1
         self._agreed &= self._trainer.should_stop
-        if self._agreed or not self._trainer.should_stop:
-            return
-        if self._all_come(_PATIENCE_S):
-            self.agree()
-        else:
-            self._trainer.should_stop, self._deferred = False, True
+        if self._trainer.should_stop and not self._agreed:
+            if self._all_vote():
+                self.agree()
+            else:
+                self._trainer.should_stop, self._deferred = False, True
+        self._chances += 1
 
-    def require_all(self, what: str) -> None:
-        """For a way out that cannot be put off."""
-        if not self._all_come(_LONG_PATIENCE_S, "/skip"):
-            raise RuntimeError(f"{what} on only some ranks. Decide from `batch_idx` or from a gathered value.")
+    @property
+    def _progress(self) -> int:
+        """A number that only grows, and is the same on all ranks at the same point of the run."""
+        return self._chances + self._world.log.count
 
-    def _all_come(self, patience_s: float, purpose: str = "") -> bool:
-        """The first rank to tire of waiting answers for all, so that a latecomer cannot answer otherwise."""
-        store, key = self._store, f"dpx/stopping/{self._run}/{self._chances}{purpose}"
-        store.add(f"{key}/ranks", 1)
-        within(patience_s, lambda: store.add(f"{key}/ranks", 0) == self._size)
-        proposal = "all" if store.add(f"{key}/ranks", 0) == self._size else "some"
-        return store.compare_set(f"{key}/answer", "", proposal) == b"all"
+    def post_progress(self) -> None:
+        """Raise the store's record of the furthest point that any rank has come to."""
+        own, furthest = self._progress, self._store.add("furthest", 0)
+        while furthest < own:
+            furthest = int(self._store.compare_set("furthest", str(furthest), str(own)))
+
+    def _all_vote(self) -> bool:
+        key, pause_s = f"votes/{self._chances}", 0.0002
+        self._store.add(key, 1)
+        while True:
+            # Read first, because a rank that has voted goes on too, but only once the outcome is certain.
+            someone_went_on = self._store.add("furthest", 0) > self._progress
+            if self._store.add(key, 0) == self._world.size:
+                return True
+            if someone_went_on:
+                return False
+            time.sleep(pause_s := min(2 * pause_s, 0.05))

@@ -1,7 +1,6 @@
 """The report, and its file."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,9 @@ from lightning_dpx.report.phases import PHASES
 
 FORMAT = 1
 FILE_NAME = "report.json"
-_MOST_BYTES = 64 << 20
+# Limits that keep any file within 1 GB of memory. A rank takes at most 9 kB, 3 objects and 1,800 values.
+_MOST_MB, _MOST_OBJECTS, _MOST_VALUES = 32, 200_000, 6_000_000
+_MOST_LEVELS, _MOST_TEXT, _LARGEST = 16, 100_000, 1e18
 
 
 class ReportError(ValueError):
@@ -66,9 +67,19 @@ def find(path: Path) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     """One of our files, in a format that this release knows."""
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise ReportError(f"{path} is too large to be a DPX report.")
-        data = json.loads(path.read_bytes(), parse_constant=_refuse)
+        with path.open("rb") as file:
+            text = file.read((_MOST_MB << 20) + 1)
+        if (
+            len(text) > _MOST_MB << 20
+            or text.count(b"{") > _MOST_OBJECTS
+            or text.count(b",") + text.count(b"[") > _MOST_VALUES
+        ):
+            raise ReportError(
+                f"{path} is too large to be a DPX report: the limits are {_MOST_MB} MB, {_MOST_OBJECTS:,} objects and"
+                f" {_MOST_VALUES:,} values."
+            )
+        data = json.loads(text)
+        _check_values(data)
     except OSError as error:
         raise ReportError(f"{path} cannot be read: {error.strerror}.") from error
     except ReportError:
@@ -84,8 +95,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(constant)
+def _check_values(value: Any, level: int = 0) -> None:
+    if level > _MOST_LEVELS:
+        raise ValueError("nested too deeply")
+    for item in value.values() if type(value) is dict else value if type(value) is list else ():
+        if type(item) in (int, float):
+            if not abs(item) <= _LARGEST:
+                raise ValueError("not a number that a run could give")
+        elif item and type(item) is not str:
+            _check_values(item, level + 1)
 
 
 def _check(data: dict[str, Any]) -> None:
@@ -100,9 +118,10 @@ def _check(data: dict[str, Any]) -> None:
     verdict = data["verdict"]
     texts = [data["mode"], *data.get("unseen", ())]
     texts += [] if verdict is None else [verdict["kind"], verdict["message"], *verdict["advice"]]
-    if not all(type(n) in (int, float) and 0 <= n < math.inf for n in numbers) or not all(
-        type(t) is str for t in texts
-    ):
+    texts += data.get("aside_s", {})
+    if not all(type(n) in (int, float) and n >= 0 for n in numbers) or not all(type(t) is str for t in texts):
+        raise TypeError
+    if len(texts) + sum(map(len, texts)) > _MOST_TEXT:
         raise TypeError
 
 

@@ -216,7 +216,8 @@ def innermost() -> Phase:
 
 
 def count(*, sent_bytes: int = 0, products: int = 0) -> None:
-    if timeline := active.timeline:
+    """Add to the step's figures, unless this is part of a validation or a checkpoint."""
+    if (timeline := active.timeline) and timeline.current not in (VALIDATION, CHECKPOINT):
         timeline.step.sent_bytes += sent_bytes
         timeline.step.products += products
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from harness import Net, both_modes, fails, mlp, run, same_as_one_device, samples
+from harness import Net, both_modes, every_mode, fails, mlp, run, same_as_one_device, samples
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils import data
@@ -101,18 +101,18 @@ LOADERS = {
     "ready-made batches": lambda on: DataLoader(list(on.loader(samples())), None),
     "composed batches": lambda on: DataLoader(
         samples(),
-        batch_sampler=[[9, 3, 2, 1, 4, 0, 5], [6, 7, 8]] if on.plain else [[9], [3, 2, 1, 4], [0, 5], [6, 7, 8]],
+        batch_sampler=[[9, 3, 2, 1, 4, 0, 5], [6, 7, 8]] if on.alone else [[9], [3, 2, 1, 4], [0, 5], [6, 7, 8]],
     ),
 }
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("kind", LOADERS)
 def test_loader(mode, kind):
     same_as_one_device(lambda on: on.fit(Net(), LOADERS[kind](on), max_epochs=3), mode, 3)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("kind", ["generator", "custom sampler", "workers"])
 def test_an_epoch_that_is_cut_short(mode, kind):
     same_as_one_device(lambda on: on.fit(Net(), LOADERS[kind](on), max_epochs=3, limit_train_batches=2), mode)
@@ -130,7 +130,7 @@ def test_ranks_share_one_order_without_a_seed(kind):
     assert sorted(itertools.chain(*run(job, "ddp", 3))) == sorted(list(range(29)) * 3)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("how", ["max_size_cycle", "min_size", "max_size"])
 def test_several_training_loaders(mode, how):
     class Two(Net):
@@ -147,7 +147,7 @@ def test_several_training_loaders(mode, how):
     same_as_one_device(job, mode)
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_the_users_loader_is_left_alone_and_the_trainer_shows_a_plain_one(mode):
     def job(on):
         loader, trainer = on.loader(samples(), shuffle=True), on.trainer()
@@ -187,7 +187,7 @@ def test_splits_that_differ_between_ranks_raise():
     fails(job, "ddp", "seed_everything", "use_distributed_sampler=False")
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"num_workers": 2}])
 def test_a_stream_is_dealt_out(mode, options):
     def job(on):
@@ -197,7 +197,7 @@ def test_a_stream_is_dealt_out(mode, options):
     same_as_one_device(job, mode, 3)
 
 
-@both_modes
+@every_mode
 def test_an_iterable_of_batches_is_dealt_out(mode):
     def job(on):
         class Batches:
@@ -247,7 +247,7 @@ def test_ranks_that_read_the_same_stream_raise_unless_told_that_it_is_meant(coun
     run(lambda on: on.fit(Net(), on.loader(Stream(range(count))), dpx={"split_iterable": False}), "ddp")
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("endless", [False, True])
 def test_a_huge_or_endless_sampler_is_never_listed(mode, endless):
     class Huge(data.Dataset):

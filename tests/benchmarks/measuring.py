@@ -13,7 +13,7 @@ from statistics import median
 
 import lightning.pytorch as pl
 import torch
-from harness import QUIET, in_processes
+from harness import in_processes
 
 ROUNDS = 5
 
@@ -52,7 +52,8 @@ class Stopwatch(pl.Callback):
 
 def trainer(devices=1, **options):
     hosts = {"devices": 1, "num_nodes": devices} if "GLOO_SOCKET_IFNAME" in os.environ else {"devices": devices}
-    return pl.Trainer(**{**QUIET, "accelerator": "cpu", "max_epochs": 1, **hosts, **options})
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return pl.Trainer(**{**quiet, "accelerator": "cpu", "max_epochs": 1, **hosts, **options})
 
 
 def step_ms(module, loader, devices=1, skip=8, callbacks=(), **options):

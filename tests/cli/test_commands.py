@@ -8,6 +8,7 @@ from recorded import recorded
 
 from lightning_dpx.cli import main
 from lightning_dpx.report.model import write_json
+from lightning_dpx.report.scaling import best_setting
 
 FAST, SLOW = recorded({"forward": 10, "data": 2}), recorded({"forward": 10, "data": 5})
 
@@ -59,8 +60,11 @@ def test_compare_shows_changes_and_gates_on_time_per_sample(capsys):
         (b'{"format": 1}', "not a whole DPX report"),
         (json.dumps(FAST | {"step_ms": "fast"}).encode(), "not a whole DPX report"),
         (json.dumps(FAST | {"format": 2}).encode(), "Upgrade"),
+        (json.dumps(FAST | {"step_ms": 10**400}).encode(), "damaged"),
+        (json.dumps(FAST | {"stall": {"seconds": 1e300}}).encode(), "damaged"),
+        (json.dumps(FAST | {"mode": "a " * 100_000}).encode(), "not a whole DPX report"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_file_gets_one_line(content, message, capsys):
     if content is not None:
@@ -68,6 +72,29 @@ def test_a_bad_file_gets_one_line(content, message, capsys):
     assert main(["report", "report.json"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def padded(value):
+    return json.dumps(FAST)[:-1] + f', "more": {value}}}'
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        (lambda: "[" + "{}," * 20_000_000 + "{}]", 2),
+        (lambda: padded("[" + "[]," * 10_000_000 + "0]"), 2),
+        (lambda: padded("[" * 900 + "]" * 900), 2),
+        (lambda: padded('["\U0001f600",' + '"ab",' * 5_900_000 + "0]"), 0),
+        (lambda: padded("[" + "[[[[[[[[]]]]]]]]," * 600_000 + "0]"), 0),
+    ],
+    ids=["objects", "lists", "deep", "most strings", "most lists"],
+)
+def test_a_huge_file_opens_or_gets_one_line_within_a_gigabyte(content, status):
+    Path("report.json").write_text(content(), "utf-8")
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))"
+    options = ["--json"] * bool(status)
+    result = python("-c", f"{limited}; runpy.run_module('lightning_dpx.cli')", "report", *options, ".")
+    assert (result.returncode, len(result.stderr.splitlines())) == (status, bool(status)), result.stderr[-500:]
 
 
 SCRIPT = """
@@ -85,7 +112,7 @@ class Fussy(Net):
             time.sleep(1000)
         if sys.argv[1] == "fussy" and len(batch[0]) == 4 and strategy.mode == "single":
             raise KeyError("planted")
-        if batch_idx == 0 and self.current_epoch == 2:
+        if self.global_step == 8:
             time.sleep(1)  # a stall
         return self.loss(batch)
 
@@ -117,7 +144,61 @@ def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
     (saved,) = [path for path in Path().rglob("*") if path.is_file() and path.name != "train.py"]
     study = json.loads(saved.read_text())
     assert saved.parent == Path("lightning_logs/dpx_scans") and study["runs"] == runs
-    assert study["best"]["line"] == "Trainer(devices=1, strategy=DPXStrategy())  # with batch_size=8"
+    assert study["best"]["samples_per_s"] == max(run["samples_per_s"] for run in runs)
+    line = best_setting(runs[:1], {"batch": "per_device", "batch_size": 4})["line"]
+    assert line == "Trainer(devices=1, strategy=DPXStrategy())  # with batch_size=8"
+
+
+SAVING = """
+import sys, torch, lightning.pytorch as pl
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning_dpx import DPXStrategy
+from harness import Net, samples
+
+def save(*args):
+    open("final.pt", "w").write("trial")
+
+class Tracker(pl.loggers.Logger):
+    name = version = "run"
+    experiment = property(lambda self: open("junk run", "w"))
+    log_metrics = log_hyperparams = finalize = save
+
+class Saving(Net):
+    on_train_epoch_end = on_validation_epoch_end = on_train_end = on_fit_end = teardown = save
+
+    def on_train_epoch_start(self):
+        if self.current_epoch and not isinstance(self.trainer.logger, pl.loggers.logger.DummyLogger):
+            save()
+
+    def training_step(self, batch, batch_idx):
+        if not self.trainer.logger.__class__.__name__.startswith("Dummy"):
+            assert isinstance(self.logger, Tracker)
+            self.logger.experiment.log({"step": self.global_step})
+            assert sys.argv[1] == "sound" or self.global_step < 3
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+tracker, loader = Tracker(), torch.utils.data.DataLoader(samples(8), 4)
+tracker.experiment.config.update({"lr": 0.1})
+endings = ("on_train_epoch_end", "on_validation_end", "on_train_end", "on_fit_end", "on_exception", "teardown")
+trainer = pl.Trainer(accelerator="cpu", strategy=DPXStrategy(), max_epochs=3, precision=64, logger=tracker,
+                     callbacks=pl.callbacks.LambdaCallback(**dict.fromkeys(endings, save)),
+                     plugins=[SLURMEnvironment()])
+pl.tuner.Tuner(trainer).lr_find(Saving(), loader, num_training=3, update_attr=False)
+trainer.fit(Saving(), loader, loader)
+"""
+
+
+@pytest.mark.parametrize(("how", "status"), [("sound", "ok"), ("failing", "failed")])
+def test_scan_reaches_no_hook_that_ends_anything_and_no_tracker(how, status):
+    Path("train.py").write_text(SAVING)
+    Path("final.pt").write_text("real")
+    result = dpx("scan", "--json", "train.py", how)
+    assert [run["status"] for run in json.loads(result.stdout)["runs"]] == [status] * 2, result.stdout
+    assert Path("final.pt").read_text() == "real"
+    assert sorted(os.listdir()) == ["final.pt", "lightning_logs", "train.py"]
 
 
 def test_scan_goes_on_after_trials_that_fail_run_out_of_memory_or_hang():

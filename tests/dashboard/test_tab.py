@@ -16,7 +16,7 @@ HOSTILE = "<img src=x onerror=alert(1)> & #1?"
 def train(name, mode):
     def job(on):
         logger = TensorBoardLogger(".", version=name)
-        on.fit(Net(), on.loader(samples(400)), logger=logger, dpx={"profile": True})
+        on.fit(Net(), on.loader(samples(400)), logger=logger)
 
     run(job, mode)
     return Report.load(Path("lightning_logs", name))

@@ -10,7 +10,19 @@ import pytorch_optimizer
 import torch
 import torch.nn.functional as F
 import torch_optimizer
-from harness import Manual, Net, both_modes, fails, in_processes, mlp, run, same_as_one_device, samples, two_and_three
+from harness import (
+    Manual,
+    Net,
+    both_modes,
+    every_mode,
+    fails,
+    in_processes,
+    mlp,
+    run,
+    same_as_one_device,
+    samples,
+    two_and_three,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.func import functional_call
@@ -125,7 +137,7 @@ def test_products_equal_the_dense_hessians(mode, devices, way, penalty):
     assert len(errors) >= 8 and max(errors) < 1e-10
 
 
-@both_modes
+@every_mode
 @two_and_three
 @pytest.mark.parametrize("reduction", ["mean", "sum", "tokens"])
 def test_mixed_derivatives_and_a_gradient_norm_penalty(mode, devices, reduction):
@@ -173,14 +185,14 @@ class Optimized(Net):
         loss.backward(create_graph=plain and self.name != "LBFGS")
 
 
-@both_modes
+@every_mode
 @two_and_three
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_unmodified_optimizers(mode, devices, name):
     same_as_one_device(lambda on: on.fit(Optimized(name)), mode, devices, tolerance=1e-7)
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_accumulation_with_a_second_order_optimizer(mode):
     def job(on):
         return on.fit(Optimized("AdaHessian"), on.loader(samples(49)), accumulate_grad_batches=3)
@@ -188,7 +200,7 @@ def test_accumulation_with_a_second_order_optimizer(mode):
     same_as_one_device(job, mode, 3, tolerance=1e-7)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("name", ["LBFGS", "AdaHessian", "NewtonCG"])
 def test_closures_under_manual_optimization(mode, name):
     class Closing(Optimized):
@@ -233,14 +245,14 @@ class Game(pl.LightningModule):
         return None
 
 
-@both_modes
+@every_mode
 @two_and_three
 @pytest.mark.parametrize("kind", ["BCGD", "plain", "adaptive"])
 def test_competitive_gradient_descent(mode, devices, kind):
     same_as_one_device(lambda on: on.fit(Game(kind)), mode, devices, tolerance=1e-7)
 
 
-@both_modes
+@every_mode
 def test_mamls_inner_loop_stays_local_by_default(mode):
     class MAML(Net):
         def training_step(self, batch, batch_idx):
@@ -255,7 +267,7 @@ def test_mamls_inner_loop_stays_local_by_default(mode):
     same_as_one_device(lambda on: on.fit(MAML(), on.loader(samples(32))), mode)
 
 
-@both_modes
+@every_mode
 def test_an_outer_loss_through_a_global_inner_step(mode):
     class Lookahead(Net):
         def training_step(self, batch, batch_idx):
@@ -267,7 +279,7 @@ def test_an_outer_loss_through_a_global_inner_step(mode):
     same_as_one_device(lambda on: on.fit(Lookahead(), dpx=ON), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_local_derivatives_send_nothing(mode):
     class Peeking(pl.Callback):
         def on_before_backward(self, trainer, module, loss):
@@ -339,7 +351,7 @@ def test_probes_agree_while_dropout_differs_also_after_a_resume(mode, tmp_path):
         torch.testing.assert_close(resumed, whole[0], rtol=0, atol=1e-12)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize(("precision", "tolerance"), [("64-true", 1e-7), ("bf16-mixed", 0.05)])
 def test_attention(mode, precision, tolerance):
     class Attending(Optimized):
@@ -358,7 +370,7 @@ def test_attention(mode, precision, tolerance):
     same_as_one_device(job, mode, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_loss_scaling_is_refused(mode):
     def job(on):
         on.fit(Optimized("NewtonCG"), precision=None, plugins=MixedPrecision("16-mixed", "cpu"))

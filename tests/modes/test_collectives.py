@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, both_modes, fails, mlp, run, same_as_one_device, samples, two_and_three
+from harness import Net, both_modes, every_mode, fails, mlp, run, same_as_one_device, samples, two_and_three
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,7 +14,7 @@ def contrast(rows):
     return torch.logsumexp(rows @ rows.T, 1).mean()
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("count", [25, 29, 31])
 def test_gather_is_differentiable_on_unequal_shards(mode, count):
     class Contrastive(Net):
@@ -32,7 +32,7 @@ class AllGathering(Net):
         return contrast(self.all_gather(self.net(batch[0]), sync_grads=True).reshape(-1, 3))
 
 
-@pytest.mark.parametrize("mode", ["dp", "ddp", "torch"])
+@pytest.mark.parametrize("mode", ["single", "dp", "ddp", "torch"])
 def test_all_gather_with_gradients(mode):
     same_as_one_device(lambda on: on.fit(AllGathering(), on.loader(samples(), drop_last=True)), mode, 3)
 
@@ -61,7 +61,7 @@ def test_the_strategys_collectives_span_the_replicas_in_a_step(mode):
     same_as_one_device(lambda on: on.fit(Net() if on.plain else Asking(), on.loader(samples(24))), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_a_gathered_value_that_only_one_replica_uses(mode):
     class Lopsided(Net):
         def training_step(self, batch, batch_idx):
@@ -72,7 +72,7 @@ def test_a_gathered_value_that_only_one_replica_uses(mode):
     same_as_one_device(lambda on: on.fit(Lopsided()), mode)
 
 
-@pytest.mark.parametrize("mode", ["dp", "ddp", "torch"])
+@pytest.mark.parametrize("mode", ["single", "dp", "ddp", "torch"])
 @two_and_three
 def test_synchronized_batchnorm_on_unequal_shards(mode, devices):
     def job(on):
@@ -82,12 +82,12 @@ def test_synchronized_batchnorm_on_unequal_shards(mode, devices):
     same_as_one_device(job, mode, devices)
 
 
-@both_modes
+@every_mode
 def test_a_sync_batchnorm_layer_of_the_users_own(mode):
     same_as_one_device(lambda on: on.fit(Net(mlp(nn.BatchNorm1d(8) if on.plain else nn.SyncBatchNorm(8)))), mode, 3)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("leave_out", ["zero tokens", "none"])
 def test_batchnorm_gradients_flow_through_a_shard_that_has_no_loss(mode, checkpointed, leave_out):

@@ -32,7 +32,7 @@ def test_replicas_persist_and_run_side_by_side():
             return self.loss(batch)
 
     def job(on):
-        on.fit(Meeting(), on.loader(samples(48)), dpx={"profile": True})
+        on.fit(Meeting(), on.loader(samples(48)))
         return [len(set(column)) for column in zip(*seen)]
 
     assert run(job, "dp", 3) == [[3, 3, 3, 1]]
@@ -52,7 +52,7 @@ def test_the_profiler_holds_up_replicas_that_need_each_other_only_briefly(pause_
                 barrier.wait(10)
             return self.loss(batch)
 
-    same_as_one_device(lambda on: on.fit(Meeting(), on.loader(samples(48)), dpx={"profile": True}), "dp", 4)
+    same_as_one_device(lambda on: on.fit(Meeting(), on.loader(samples(48))), "dp", 4)
 
 
 @pytest.mark.parametrize("base", [Net, Manual])
@@ -72,9 +72,9 @@ def test_an_exception_reaches_the_user_with_its_traceback(base, rank, where):
     def job(on):
         with pytest.raises(KeyError, match="planted") as caught:
             on.fit(Failing(), on.loader(samples(48)))
-        return [entry.name for entry in caught.traceback][-1], threading.active_count()
+        return [entry.name for entry in caught.traceback][-1], [t for t in threading.enumerate() if "dpx" in t.name]
 
-    assert run(job, "dp", 3) == [("explode", 1)]
+    assert run(job, "dp", 3) == [("explode", [])]
 
 
 def test_a_follower_that_reaches_the_primarys_weights_is_caught():

@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from harness import Net, both_modes, mlp, run, same_as_one_device, samples
+from harness import Net, both_modes, every_mode, mlp, run, same_as_one_device, samples
 from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
 from torch import nn
 from torchmetrics import classification
@@ -47,7 +47,7 @@ class Scored(Net):
     test_step, on_test_batch_end = validation_step, on_validation_batch_end
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize(("count", "devices"), [(11, 2), (11, 3), (13, 3), (1, 2)])
 @pytest.mark.parametrize("sync", [False, True])
 def test_validate_and_test(mode, count, devices, sync):
@@ -58,7 +58,7 @@ def test_validate_and_test(mode, count, devices, sync):
     same_as_one_device(job, mode, devices, tolerance=1e-6)
 
 
-@both_modes
+@every_mode
 def test_several_validation_loaders(mode):
     class Plain(Net):
         def validation_step(self, batch, batch_idx, dataloader_idx):
@@ -68,7 +68,7 @@ def test_several_validation_loaders(mode):
     same_as_one_device(lambda on: on.trainer().validate(Plain(), [on.loader(samples(n)) for n in (9, 1, 20)]), mode)
 
 
-@both_modes
+@every_mode
 def test_training_logs_and_metrics_leave_filler_out(mode):
     class Logging(Scored):
         def training_step(self, batch, batch_idx):
@@ -101,7 +101,7 @@ def test_a_synchronized_value_logged_after_the_backward_pass():
     same_as_one_device(job, "ddp")
 
 
-@both_modes
+@every_mode
 def test_checkpointing_and_early_stopping_decide_as_on_one_device(mode, tmp_path):
     def job(on):
         best = ModelCheckpoint(tmp_path / on.mode, monitor="loss")
@@ -262,7 +262,7 @@ def test_a_prediction_writer_gets_each_shards_indices(mode):
     assert written == list(enumerate([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14], [15, 16]]))
 
 
-@both_modes
+@every_mode
 def test_a_datamodule_with_transfer_hooks(mode):
     class Data(pl.LightningDataModule):
         def __init__(self, on):
@@ -295,7 +295,7 @@ def test_a_datamodule_with_transfer_hooks(mode):
     same_as_one_device(job, mode, tolerance=1e-6)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("count", [1, 9])
 def test_metrics_over_several_epochs_with_an_idle_rank_and_compute_inside_the_step(mode, count):
     class Running(Net):
@@ -320,7 +320,7 @@ def test_metrics_over_several_epochs_with_an_idle_rank_and_compute_inside_the_st
     same_as_one_device(job, mode, tolerance=1e-3)
 
 
-@both_modes
+@every_mode
 def test_a_scheduler_that_watches_a_plain_training_value(mode):
     class Plateau(Net):
         def training_step(self, batch, batch_idx):
@@ -364,7 +364,7 @@ def test_an_idle_rank_when_the_process_group_is_bound_to_a_device():
     same_as_one_device(lambda on: on.trainer().validate(Bound(), on.loader(samples(9))), "ddp", tolerance=1e-6)
 
 
-@both_modes
+@every_mode
 def test_saliency_in_predict_is_each_samples_own(mode):
     class Salient(Net):
         @torch.enable_grad()
@@ -380,7 +380,7 @@ def test_saliency_in_predict_is_each_samples_own(mode):
     same_as_one_device(job, mode)
 
 
-@both_modes
+@every_mode
 def test_sparse_expanded_and_growing_buffers(mode):
     class Buffered(Scored):
         def __init__(self):

@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Manual, Net, both_modes, fails, same_as_one_device, samples
+from harness import Manual, Net, both_modes, every_mode, fails, same_as_one_device, samples
 
 from lightning_dpx import local
 from lightning_dpx.gradients.joints import reach
@@ -100,7 +100,7 @@ def replay(module):
         module.loss(samples(5, seed=2)[:]).backward()
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("owner", ["module", "callback"])
 @pytest.mark.parametrize("action", [penalty, look_and_restore, clamp_and_look, look_at_each_sample, replay])
 def test_a_pass_that_does_not_train_on_a_shard_is_right(mode, owner, action):
@@ -126,13 +126,13 @@ def test_in_dp_a_second_pass_from_optimizer_step_raises(action):
     fails(stepping_after(action), "dp", "one shard", "closure")
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("action", [penalty, replay])
 def test_optimizer_step_may_add_what_is_not_about_the_batch(mode, action):
     same_as_one_device(stepping_after(action), mode)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("owner", ["module", "callback"])
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_manual_step_reads_what_a_hook_has_left(mode, owner, hook):
@@ -156,7 +156,7 @@ def test_a_manual_step_reads_what_a_hook_has_left(mode, owner, hook):
     same_as_one_device(hooked(owner, hook, shrink, Reading), mode)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_hook_that_only_looks_disturbs_neither_graphs_nor_local_passes(mode, hook):
     class Penalized(Manual):

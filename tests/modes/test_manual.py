@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Manual, Net, both_modes, fails, run, same_as_one_device, samples, two_and_three
+from harness import Manual, Net, both_modes, every_mode, fails, run, same_as_one_device, samples, two_and_three
 from torch import nn
 
 from lightning_dpx import PhaseMonitor, loss_weight
@@ -48,13 +48,13 @@ class GAN(pl.LightningModule):
         return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9)]
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("style", ["toggle", "detach", "penalty", "plain"])
 def test_gan(mode, style):
     same_as_one_device(lambda on: on.fit(GAN(style), on.loader(samples(41), shuffle=True)), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_gan_with_synchronized_batchnorm_and_a_gradient_penalty(mode):
     def job(on):
         module = GAN("penalty", nn.BatchNorm1d(20))
@@ -63,7 +63,7 @@ def test_gan_with_synchronized_batchnorm_and_a_gradient_penalty(mode):
     same_as_one_device(job, mode, 3)
 
 
-@both_modes
+@every_mode
 def test_optimizers_that_lightning_does_not_wrap(mode):
     class Raw(Manual):
         def training_step(self, batch, batch_idx):
@@ -76,7 +76,7 @@ def test_optimizers_that_lightning_does_not_wrap(mode):
     same_as_one_device(lambda on: on.fit(Raw()), mode)
 
 
-@both_modes
+@every_mode
 @two_and_three
 def test_accumulating_by_hand_across_steps(mode, devices):
     class Accumulating(Manual):
@@ -97,7 +97,7 @@ def test_accumulating_by_hand_across_steps(mode, devices):
     same_as_one_device(job, mode, devices)
 
 
-@both_modes
+@every_mode
 def test_updating_weights_without_an_optimizer(mode):
     class ByHand(Manual):
         def training_step(self, batch, batch_idx):
@@ -109,7 +109,7 @@ def test_updating_weights_without_an_optimizer(mode):
     same_as_one_device(lambda on: on.fit(ByHand()), mode)
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 def test_each_backward_is_normalized_by_its_own_weight(mode):
     class Weighted(Manual):
         def training_step(self, batch, batch_idx):
@@ -156,7 +156,7 @@ def test_torch_reducer_runs_manual_backward_and_refuses_a_plain_one():
     fails(lambda on: on.fit(GAN("plain")), "torch", "manual_backward", 'reducer="dpx"')
 
 
-@both_modes
+@every_mode
 def test_an_adversarial_attack_inside_an_automatic_step(mode):
     class Attacked(Net):
         def training_step(self, batch, batch_idx):
@@ -167,7 +167,7 @@ def test_an_adversarial_attack_inside_an_automatic_step(mode):
     same_as_one_device(lambda on: on.fit(Attacked(), on.loader(samples(25))), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_a_backward_pass_made_in_two_parts(mode):
     class Chunked(Manual):
         def training_step(self, batch, batch_idx):
@@ -181,7 +181,7 @@ def test_a_backward_pass_made_in_two_parts(mode):
     same_as_one_device(lambda on: on.fit(Chunked()), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_an_optimizer_and_a_scheduler_kept_as_attributes_and_replaced_midway(mode):
     class Keeping(Manual):
         def on_train_batch_start(self, batch, batch_idx):

@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, both_modes, fails, mlp, run, same_as_one_device, samples, two_and_three
+from harness import Net, both_modes, every_mode, fails, mlp, run, same_as_one_device, samples, two_and_three
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dpx import loss_weight
 
-all_reducers = pytest.mark.parametrize("mode", ["dp", "ddp", "torch"])
+all_reducers = pytest.mark.parametrize("mode", ["single", "dp", "ddp", "torch"])
 
 
 @all_reducers
@@ -48,7 +48,7 @@ def test_accumulation_clipping_and_one_cycle(mode, devices):
     same_as_one_device(job, mode, devices)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_global_batch_that_does_not_divide(mode, drop_last):
     def job(on):
@@ -90,7 +90,7 @@ class Branching(Net):
         assert self.never.weight.grad is None
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_parameters_that_some_or_all_replicas_leave_unused(mode, accumulate):
     def job(on):
@@ -110,12 +110,12 @@ class Thawing(Net):
         self.net[2].requires_grad_(not 4 <= self.global_step < 11)
 
 
-@both_modes
+@every_mode
 def test_freezing_and_unfreezing(mode):
     same_as_one_device(lambda on: on.fit(Thawing(), dpx={"bucket_cap_mb": 1e-4}, max_epochs=4), mode)
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_a_block_that_is_used_twice(mode, reentrant):
     class Twice(Net):
@@ -132,7 +132,7 @@ def test_checkpointing_a_block_that_is_used_twice(mode, reentrant):
     same_as_one_device(lambda on: on.fit(Twice(), dpx={"bucket_cap_mb": 1e-4}), mode)
 
 
-@both_modes
+@every_mode
 def test_large_tied_sparse_and_channels_last_weights(mode):
     class Mixed(Net):
         def __init__(self):
@@ -154,7 +154,7 @@ def test_large_tied_sparse_and_channels_last_weights(mode):
     same_as_one_device(lambda on: on.fit(Mixed(), on.loader(samples(25))), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_gradients_that_are_zeroed_in_place(mode):
     class Zeroing(Branching):
         def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
@@ -171,7 +171,7 @@ class Skipping(Net):
         return self.loss([part[kept] for part in batch]) if kept.any() else None
 
 
-@both_modes
+@every_mode
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_replicas_that_return_none(mode, accumulate):
     same_as_one_device(lambda on: on.fit(Skipping(), on.loader(samples(40)), accumulate_grad_batches=accumulate), mode)
@@ -190,7 +190,7 @@ class Tokens(Net):
         return (self.loss(batch, reduction="none") * tokens).sum() / tokens.sum()
 
 
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+@every_mode
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_loss_weight_gives_total_loss_over_total_tokens(mode, accumulate):
     def job(on):
@@ -237,7 +237,7 @@ def test_torch_reducer_takes_its_options_and_a_comm_hook_on_cpu():
     same_as_one_device(job, "torch")
 
 
-@both_modes
+@every_mode
 def test_bfloat16_autocast_reaches_every_replica(mode):
     class Checked(Net):
         def training_step(self, batch, batch_idx):
@@ -247,7 +247,7 @@ def test_bfloat16_autocast_reaches_every_replica(mode):
     same_as_one_device(lambda on: on.fit(Checked(), precision="bf16-mixed"), mode, tolerance=0.02)
 
 
-@both_modes
+@every_mode
 def test_loss_scaling(mode):
     class Single(Net):
         def training_step(self, batch, batch_idx):
@@ -260,7 +260,7 @@ def test_loss_scaling(mode):
     same_as_one_device(job, mode, tolerance=2e-3)
 
 
-@both_modes
+@every_mode
 def test_parametrized_recurrent_and_scripted_layers(mode):
     class Layers(Net):
         def __init__(self):
@@ -274,7 +274,7 @@ def test_parametrized_recurrent_and_scripted_layers(mode):
     same_as_one_device(lambda on: on.fit(Layers()), mode)
 
 
-@both_modes
+@every_mode
 def test_a_gradient_hook_on_a_parameter_applies_to_every_shard(mode):
     def job(on):
         module = Net()
@@ -284,7 +284,7 @@ def test_a_gradient_hook_on_a_parameter_applies_to_every_shard(mode):
     same_as_one_device(job, mode)
 
 
-@both_modes
+@every_mode
 def test_a_teacher_that_the_step_edits(mode):
     class Distilled(Net):
         def __init__(self):
@@ -303,7 +303,7 @@ def test_a_teacher_that_the_step_edits(mode):
     same_as_one_device(lambda on: on.fit(Distilled(), on.loader(samples(25))), mode, 3)
 
 
-@both_modes
+@every_mode
 def test_noise_that_the_optimizer_draws_is_shared(mode):
     class Langevin(Net):
         def on_before_optimizer_step(self, optimizer):
@@ -351,7 +351,7 @@ def test_replicas_draw_their_own_noise_and_a_deterministic_run_repeats(mode):
     assert len(set(noise)) == len(noise) > 40
 
 
-@both_modes
+@every_mode
 def test_what_a_hook_adds_to_accumulating_gradients_counts_once(mode):
     class Sparsified(Net):
         def on_after_backward(self):
@@ -383,4 +383,4 @@ def test_leaving_the_epoch_on_one_rank_raises_and_on_all_works():
 
     same_as_one_device(lambda on: on.fit(Leaving()), "ddp")
     Leaving.ranks = (1,)
-    fails(lambda on: on.fit(Leaving()), "ddp", "returned -1 on only some ranks", everywhere=False)
+    fails(lambda on: on.fit(Leaving()), "ddp", "rank 1 is at the end of the epoch", "returned -1")
