@@ -4,9 +4,9 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import inside_forward_ad, inside_torch_func
-from lightning_dpx._private.modules import is_batch_norm, tree_flatten
+from lightning_dpx._private.modules import is_batch_norm
+from lightning_dpx.gradients.streams import current_stream, using_stream, wait_stream
 from lightning_dpx.gradients.team import Team, sharing_cores
 from lightning_dpx.spreading import rows as r
 from lightning_dpx.spreading.race import Race
 from lightning_dpx.spreading.results import Results
-from lightning_dpx.spreading.station import Station, on, stamp_of
+from lightning_dpx.spreading.station import Station, held_by, on, stamp_of
 
 # The largest tensor of a chunk: on CPU it should stay in the cache, but outweigh the weights that each chunk reads.
 _CPU_CHUNK_BYTES = (2 << 20, 16 << 20)
@@ -70,12 +71,31 @@ def _devices(devices: Any) -> list[torch.device]:
     return [torch.device("cuda", device.index or 0) if device.type == "cuda" else device for device in found]
 
 
+def _drain_on_failure(chunks: Iterator[slice], failure: Any, *_: Any) -> None:
+    if failure:
+        deque(chunks, 0)
+
+
 def _kind(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, tuple | list):
         return tuple(map(_kind, value[:16]))
     return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
+
+
+@contextmanager
+def _explaining_devices() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "same device" not in str(error):
+            raise
+        raise RuntimeError(
+            "The function met a tensor on another device than its rows. `parallelize` cannot copy what a lambda, a"
+            ' closure or a global holds. Take that tensor or module as a keyword, and pass it as in `resident={"net":'
+            f" net}}`. torch said: {error}"
+        ) from error
 
 
 class Parallel:
@@ -87,7 +107,7 @@ class Parallel:
         self.fn, self.devices = fn, devices
         self._resident, self._chunk_size = resident, chunk_size
         self._stations = [Station(fn, resident, device) for device in devices]
-        self._module = module if isinstance(module := getattr(fn, "__self__", fn), nn.Module) else None
+        self._modules = [held for held in held_by([fn, resident]) if isinstance(held, nn.Module)]
         self._races: dict[Any, Race] = {}
         #: Exact kinds of call that are known to be best left alone, so that they cost next to nothing.
         self._plain: set[Any] = set()
@@ -101,7 +121,7 @@ class Parallel:
                 self._team = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        exact = (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()), getattr(self._module, "training", None))
+        exact = (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()), *[m.training for m in self._modules])
         if exact in self._plain:
             return self.fn(*args, **self._resident, **kwargs)
         rows = r.count_rows(args)
@@ -110,10 +130,10 @@ class Parallel:
         home = next(argument.device for argument in args if isinstance(argument, Tensor))
         if self._pid != os.getpid():  # a forked child has none of the threads
             self._pid, self._lock, self._team = os.getpid(), threading.Lock(), None
-        with self._lock:
+        with self._lock, _explaining_devices():
             if rows < (2 if self._chunk_size else 4):
                 return self._on_one_device(home, kwargs)(list(args))
-            if self._module is not None and any(is_batch_norm(m) and m.training for m in self._module.modules()):
+            if any(is_batch_norm(part) and part.training for module in self._modules for part in module.modules()):
                 raise r.mixing_error()
             kind = (rows.bit_length(), *(_kind(a[:0] if r.is_split(a) else a) for a in args), *exact[len(args) :])
             race = self._races.pop(kind, None)
@@ -139,6 +159,8 @@ class Parallel:
             probe = r.probe(self._on_one_device(home, kwargs), args, rows, self._station(home).device)
             input_bytes = sum(argument.nbytes for argument in args if r.is_split(argument))
             race = Race(probe, rows, input_bytes, must_spread=self._chunk_size is not None)
+        if race.winner is None and home.type == "cuda":
+            torch.cuda.synchronize(home)
         spread, start = race.next_spreads(), perf_counter()
         if spread:
             result = self._spread(args, kwargs, rows, race.probe, home)
@@ -163,8 +185,8 @@ class Parallel:
         return lambda args: on(home, function(*on(station.device, args)))
 
     def _kept(self) -> list[Tensor]:
-        resident = [leaf for leaf in tree_flatten(self._resident)[0] if isinstance(leaf, Tensor)]
-        return resident + ([] if self._module is None else list(self._module.parameters()))
+        held = held_by([self.fn, self._resident])
+        return [tensor for x in held for tensor in ([x] if isinstance(x, Tensor) else x.parameters())]
 
     def _chunks(self, rows: int, probe: r.Probe) -> list[slice]:
         if self._chunk_size:
@@ -186,36 +208,43 @@ class Parallel:
             self._team = Team(self.devices)
             self._end_team = weakref.finalize(self, self._team.close)
         chunks = self._chunks(rows, probe)
-        waiting, results = iter(chunks), Results(probe.layout, rows, home)
+        workers, results = min(len(self.devices), len(chunks)), Results(probe.layout, rows, home)
+        # A CPU worker takes a chunk when it is free. The host runs ahead of a GPU, so there they are dealt out evenly.
+        on_cpu = self.devices[0].type == "cpu"
+        waiting = [iter(chunks)] * workers if on_cpu else [iter(chunks[rank::workers]) for rank in range(workers)]
         stamp = cache(stamp_of)
         functions = [station.prepare(kwargs, stamp) for station in self._stations]
         autocasts = [
             (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         ]
-        for device in {home, *self.devices}:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()  # the workers' streams know nothing of the caller's
-
-        inputs = [*self._kept(), *(x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor))]
-        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        # Autograd would repeat a copy on the stream that made it, so inputs with a graph are copied on the caller's.
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args if isinstance(x, Tensor))
+        at_home = all(x.device == home for x in args if isinstance(x, Tensor))
+        own_stream = current_stream(home)
+        copy_streams = [station.copy_stream(home) if at_home and not tracked else None for station in self._stations]
 
         def work(rank: int) -> None:
-            station, behind = self._stations[rank], None
+            device = self.devices[rank]
             with ExitStack() as stack:
-                stack.callback(station.settle)
-                stack.callback(deque, waiting, 0)  # after a failure, leaves the others no more chunks
+                for queue in waiting:  # after a failure, leaves the others no more chunks
+                    stack.push(partial(_drain_on_failure, queue))
+                stack.enter_context(using_stream(own_stream))
+                if device.type == "cuda":
+                    stack.enter_context(torch.cuda.device(device))
                 for kind, dtype in autocasts:
                     stack.enter_context(torch.autocast(kind, dtype))
-                for lane, chunk in zip(station.lanes(overlap=not tracked), waiting):
-                    with lane():
-                        own = [x.to(station.device) if isinstance(x, Tensor) else x for x in r.take(args, chunk)]
-                        parts, _ = r.parts_of(functions[rank](*own), chunk.stop - chunk.start, probe.layout)
-                    if behind:
-                        results.put(*behind)
-                    behind = (lane, chunk.start, parts)
-                if behind:
-                    results.put(*behind)
+                for chunk in waiting[rank]:
+                    with using_stream(copy_streams[rank]):
+                        own = [x.to(device) if isinstance(x, Tensor) else x for x in r.take(args, chunk)]
+                    parts, _ = r.parts_of(functions[rank](*own), chunk.stop - chunk.start, probe.layout)
+                    results.put(chunk.start, parts, copy_streams[rank])
 
-        with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
-            self._team.run(work, min(len(self.devices), len(chunks)))
+        for stream in copy_streams:
+            wait_stream(stream, own_stream)
+        try:
+            with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
+                self._team.run(work, workers)
+        finally:
+            for stream in copy_streams:
+                wait_stream(own_stream, stream)
         return results.joined()

@@ -20,6 +20,7 @@ from typing_extensions import override
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.strategy import Base
 from lightning_dpx.gradients import collectives
+from lightning_dpx.gradients.replica import current
 from lightning_dpx.modes import resume
 from lightning_dpx.modes.base import Mode
 from lightning_dpx.modes.choice import Choice, choose
@@ -159,7 +160,7 @@ class DPXStrategy(Base):
     @property
     @override
     def root_device(self) -> torch.device:
-        return super().root_device if self.runner is None else self.runner.device
+        return super().root_device if self.runner is None else current.device or self.runner.device
 
     @property
     def all_optimizers(self) -> list[Any]:

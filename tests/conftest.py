@@ -4,11 +4,24 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 import pytest
-import torch
+import simulator
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:40", metavar="FIRST:END", help="the seeds of the differential test")
+    parser.addoption("--simulator", action="store_true", help="run the `gpu` and `parity` tests on simulated GPUs")
+    parser.addoption(
+        "--every-case", action="store_true", help="there, run all cases of a `parity` test, not one a mode"
+    )
+    parser.addoption("--simulated-gpus", type=int, default=4, choices=range(1, 5), help="how many there are")
+
+
+def pytest_configure(config):
+    if config.getoption("simulator"):
+        if not (reason := simulator.why_unavailable()):
+            simulator.install(config.getoption("simulated_gpus"))
+        elif os.environ.get("CI"):
+            raise pytest.UsageError(reason)
 
 
 def pytest_generate_tests(metafunc):
@@ -17,8 +30,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
+    import torch  # not before the simulator is installed
+
+    if not simulator.installed() and (item.config.getoption("simulator") or item.get_closest_marker("simulator")):
+        pytest.skip(simulator.why_unavailable() or "needs --simulator")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, or --simulator")
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +44,31 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_sessionfinish(session, exitstatus):
-    """tox runs the `alone` tests apart, and a selection such as `-k` may leave one of the two runs with nothing."""
-    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and "alone" in session.config.option.markexpr:
+    """tox makes several runs, and a selection such as `-k` may leave one of them with nothing."""
+    option = session.config.option
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and ("alone" in option.markexpr or option.simulator):
         session.exitstatus = pytest.ExitCode.OK
 
 
-def pytest_collection_modifyitems(items):
-    """With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last."""
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simulator"):
+        items[:] = _for_simulator(items, config.getoption("every_case"))
+    # With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last.
     items.sort(
         key=lambda item: item.path.stem in ("test_functional", "test_optimizers") or item.name == "test_docstrings"
     )
+
+
+def _for_simulator(items, every_case):
+    """The simulator is slow, so by default it gets each `parity` test's last case in DP and in DDP."""
+    chosen = {}
+    for item in items:
+        mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("gpu") or item.get_closest_marker("simulator"):
+            chosen[item] = item
+        elif item.get_closest_marker("parity") and not item.get_closest_marker("cpu"):
+            if every_case:
+                chosen[item] = item
+            elif mode != "single":
+                chosen[item.function, mode] = item
+    return list(chosen.values())

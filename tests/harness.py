@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import io
 import itertools
 import logging
 import multiprocessing
@@ -22,6 +23,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import simulator
 import torch
 import torch._dynamo  # like the next, imported lazily, and so once for all forked jobs
 import torch.nn.functional as F
@@ -35,6 +37,7 @@ ROOT = Path(__file__).parent.parent
 both_modes = pytest.mark.parametrize("mode", ["dp", "ddp"])
 #: For a comparison with plain Lightning, which has to hold on one device too.
 every_mode = pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 two_and_three = pytest.mark.parametrize("devices", [2, 3])
 
 
@@ -56,6 +59,11 @@ class On:
     @property
     def alone(self):
         return self.mode in ("plain", "single")
+
+    @property
+    def own_gpu(self):
+        """The index of the GPU of this process, or of its first."""
+        return int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
 
     def batch(self, per_device):
         return per_device * (self.devices if self.alone else 1)
@@ -84,6 +92,8 @@ class On:
 @dataclass
 class Raised:
     text: str
+    #: Whether the simulator has found a fault, which no test can be expecting unless it has planted one.
+    on_device: bool = False
 
 
 # Below the range from which the system picks ports, and apart for each worker, so that nothing takes one meanwhile.
@@ -96,6 +106,27 @@ def free_port():
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("", port := next(_ports)))
             return port
+
+
+def _pickled_on_host(result):
+    """The parent must not start CUDA, since it forks."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, value):
+            on_gpu = isinstance(value, torch.Tensor) and value.is_cuda
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if on_gpu else NotImplemented
+
+    Pickler(buffer := io.BytesIO()).dump(result)
+    return buffer.getvalue()
+
+
+def _faults_on_simulator(environment):
+    if not simulator.installed():
+        return []
+    from simulator import log
+
+    has_own_gpu = environment and int(environment["WORLD_SIZE"]) <= torch.cuda.device_count()
+    return log.faults(int(environment["LOCAL_RANK"]) if has_own_gpu else None)
 
 
 def _child(job, environment, pipe, deadline):
@@ -112,7 +143,9 @@ def _child(job, environment, pipe, deadline):
         result = Raised(traceback.format_exc().replace("^", "").replace("~", ""))
     if leaked := [thread.name for thread in threading.enumerate() if thread.name.startswith("dpx")]:
         result = Raised(f"Leaked threads: {leaked}")
-    pipe.send_bytes(pickle.dumps(result))
+    if faults := _faults_on_simulator(environment):
+        result = Raised("\n".join([*faults, getattr(result, "text", "")]), on_device=True)
+    pipe.send_bytes(_pickled_on_host(result))
     sys.stdout.flush()
     if not isinstance(result, Raised):
         time.sleep(deadline)  # its peers may still need the store
@@ -153,20 +186,26 @@ def in_processes(job, processes=1, deadline=60, may_raise=False):
 
 
 def run(job, mode, devices=2, cuda=False, **options):
-    processes = devices if mode in ("ddp", "torch") else 1
-    return in_processes(lambda: job(On(mode, devices, cuda)), processes, **options)
+    """With the simulator installed, every job runs on its GPUs."""
+    on = On(mode, devices, cuda or simulator.installed())
+    results = in_processes(lambda: job(on), devices if mode in ("ddp", "torch") else 1, **options)
+    for result in results:
+        assert not getattr(result, "on_device", False), result.text
+    return results
 
 
-def same_as_one_device(job, mode, devices=2, tolerance=1e-9, oracle=None, **options):
+def same_as_one_device(job, mode, devices=None, tolerance=1e-9, oracle=None, **options):
+    """By default on two devices, or in DDP on all of the simulator's."""
+    devices = devices or (max(2, torch.cuda.device_count()) if simulator.installed() and mode == "ddp" else 2)
     (expected,) = run(oracle or job, "plain", devices, **options)
     assert expected is not None
     for result in run(job, mode, devices, **options):
         torch.testing.assert_close(result, expected, rtol=0, atol=tolerance)
 
 
-def fails(job, mode, *phrases, devices=2, everywhere=True):
+def fails(job, mode, *phrases, devices=2, everywhere=True, cuda=False):
     """The job raises an error with these phrases: in every process, or in at least one while none hangs."""
-    texts = [getattr(result, "text", "") for result in run(job, mode, devices, may_raise=True)]
+    texts = [getattr(result, "text", "") for result in run(job, mode, devices, cuda, may_raise=True)]
     matches = [all(phrase in text.split("\n    ")[-1] for phrase in phrases) for text in texts]
     assert all(matches) if everywhere else any(matches), "\n".join(texts) or "Nothing was raised."
 

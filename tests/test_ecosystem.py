@@ -197,7 +197,8 @@ def test_loggers_get_one_devices_values(mode):
     def rows(mode):
         run(job, mode)
         lines = Path(mode, "lightning_logs/version_0/metrics.csv").read_text().splitlines()
-        return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(lines)]
+        logged = [row for row in csv.DictReader(lines) if not any(row[key] for key in row if key.startswith("dpx/"))]
+        return [{key: float(value) for key, value in row.items() if value} for row in logged]
 
     torch.testing.assert_close(rows(mode), rows("plain"))
 

@@ -107,12 +107,12 @@ json.dump([trainer.strategy.mode, steps, sorted(seen)], open("result.json", "w")
 
 
 @both_modes
-def test_memory_is_flat_over_ten_thousand_steps(mode):
+def test_memory_is_flat_over_thousands_of_steps(mode):
     class Watching(pl.Callback):
         readings = []
 
         def on_train_batch_end(self, trainer, *args):
-            if trainer.global_step in (2000, 10_000):
+            if trainer.global_step in (1000, 4000):
                 gc.collect()
                 self.readings.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
 
@@ -123,8 +123,8 @@ def test_memory_is_flat_over_ten_thousand_steps(mode):
             return self.last
 
     def job(on):
-        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=20)
+        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=8, enable_progress_bar=False)
         return Watching.readings
 
     for (early_bytes, early_objects), (late_bytes, late_objects) in run(job, mode, deadline=200):
-        assert late_bytes - early_bytes < 12e6 and late_objects - early_objects < 2000
+        assert late_bytes - early_bytes < 8e6 and late_objects - early_objects < 1000

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-import stand_in
 import torch
 from harness import Manual, Net, On, both_modes, every_mode, in_processes, run, same_as_one_device, samples
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -20,7 +19,6 @@ from torch import nn
 from lightning_dpx import PhaseMonitor, hvp
 from lightning_dpx.report.model import Report
 from lightning_dpx.report.phases import PHASES
-from lightning_dpx.timing import clocks
 
 DELAY = 0.03
 pytestmark = pytest.mark.alone
@@ -225,9 +223,9 @@ def test_files_scalars_and_the_table(mode, capfd):
 
 
 def test_with_no_logger_nothing_is_written_unless_there_is_a_dirpath():
-    run(lambda on: profiled(on, Net(), 3), "dp")
+    run(lambda on: profiled(on, Net(), 3, logger=False, enable_checkpointing=False), "dp")
     assert not list(Path().iterdir())
-    (report,) = run(lambda on: profiled(on, Net(), 3, dirpath=Path("here")), "dp")
+    (report,) = run(lambda on: profiled(on, Net(), 3, logger=False, dirpath=Path("here")), "dp")
     assert Report.load("here") == report and report.verdict is None and "too few steps" in str(report)
 
 
@@ -268,42 +266,11 @@ def test_profiling_changes_no_weights_and_survives_a_full_disk(mode):
 def test_a_monitor_on_one_rank_only_does_not_hang():
     def job(on):
         monitor = PhaseMonitor()
-        on.fit(Net(), callbacks=[monitor] if os.environ["LOCAL_RANK"] == "0" else [], max_epochs=4)
+        callbacks = [monitor] if os.environ["LOCAL_RANK"] == "0" else []
+        on.fit(Net(), callbacks=callbacks, dpx={"profile": False}, max_epochs=4)
         return monitor.report and (monitor.report.steps, len(monitor.report.ranks))
 
     assert run(job, "ddp") == [(11, 1), None]
-
-
-@every_mode
-def test_on_the_stand_in_device_queued_work_is_charged_to_backward(mode):
-    cuda, device = stand_in.Device(), torch.device("cpu")
-
-    class Queueing(Slow):
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            if mode != "dp" or self.global_rank == 0:
-                loss.register_hook(lambda _: cuda.launch(device, DELAY))
-            return loss
-
-        def configure_gradient_clipping(self, *args, **kwargs):
-            cuda.item(device)
-
-    def job(on):
-        clocks.clock_for = lambda device: clocks.DeviceClock(device, cuda)
-        return profiled(on, Queueing(), 45)
-
-    report = run(job, mode)[0]
-    assert report.ranks[0].phases_ms["backward"] >= 29 and report.phases_ms["optimizer"] < 5
-    assert report.host_phases_ms["optimizer"] > 15 and report.peak_memory_bytes == 12345
-
-
-def test_on_the_stand_in_device_a_starved_device_is_overhead():
-    def job(on):
-        clocks.clock_for = lambda device: clocks.DeviceClock(device, stand_in.Device())
-        return profiled(on, Slow("backward"))
-
-    (report,) = run(job, "single")
-    assert report.verdict.kind == "overhead" and "waiting for the host" in report.verdict.message
 
 
 def test_waiting_for_a_rank_that_is_still_validating_is_not_part_of_the_step():

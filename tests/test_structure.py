@@ -64,7 +64,7 @@ def test_imports_point_one_way():
 
 def test_every_private_attribute_that_we_name_exists_upstream():
     """A renamed attribute that we only set would otherwise go unnoticed."""
-    folders = {"lightning.pytorch": "**/*.py", "lightning.fabric": "**/*.py", "torchmetrics": "*.py"}
+    folders = {"lightning.pytorch": "**/*.py", "lightning.fabric": "**/*.py", "torchmetrics": "**/*.py"}
     folders.update(
         dict.fromkeys(["torch", "torch.autograd", "torch.nn.modules", "torch.utils", "torch.utils.data"], "*.py")
     )

@@ -1,13 +1,17 @@
 """The door to torch's autograd engine."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from lightning_dpx.patching import replaced
 
@@ -99,11 +103,6 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def result_shape(node: Node, position: int) -> list[int]:
-    """The shape of one result of the forward operation that made `node`."""
-    return node._input_metadata[position].shape
-
-
 def gives_sparse_gradient(node: Node) -> bool:
     return type(node).__name__.startswith("Embedding") and getattr(node, "_saved_sparse", False)
 
@@ -113,16 +112,34 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def gradient_hooks(tensor: Tensor) -> Collection[Callable[..., Any]]:
-    return (tensor._backward_hooks or {}).values()
+class OwnHook(partial[Any]):
+    """One of this package's hooks on a tensor. Pickling the tensor drops it without a warning."""
+
+    __torch_unserializable__ = True
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """The user's hooks from `register_hook`."""
+    hooks = tensor._backward_hooks
+    return [hook for hook in hooks.values() if not isinstance(hook, OwnHook)] if hooks else []
 
 
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
+def is_last_accumulation_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
+    return next(reversed(tensor._post_accumulate_grad_hooks or {}), None) == handle.id
+
+
+def splitting_compiled_graphs(bucket_bytes: float) -> AbstractContextManager[None]:
+    """Have `torch.compile` cut a graph at the buckets' edges, so that the first gradients come out before the backward
+    pass is over. It does that inside a `DistributedDataParallel`, of which it reads nothing but the bucket size."""
+    return replaced(DistributedDataParallel, "_active_ddp_module", SimpleNamespace(bucket_bytes_cap=int(bucket_bytes)))
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if any(map(Tensor.is_conj, targets)):  # which the fused copy refuses
+    if len(targets) == 1 or any(map(Tensor.is_conj, targets)):  # the fused copy refuses the latter
         for target, source in zip(targets, sources):
             target.copy_(source)
     elif targets:
@@ -134,7 +151,7 @@ def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float 
         torch._foreach_add_(list(targets), list(sources), alpha=factor)
 
 
-def scale_all(targets: Sequence[Tensor], factor: float) -> None:
+def scale_all(targets: Sequence[Tensor], factor: float | Tensor) -> None:
     if targets:
         torch._foreach_mul_(list(targets), factor)
 

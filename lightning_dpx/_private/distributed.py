@@ -15,8 +15,11 @@ def default_store() -> Any:
 
 
 def calls_made(group: Any) -> int:
-    """How many calls this rank has made on the process group."""
-    return group._get_sequence_number_for_group()
+    """How many calls this rank has made on the process group, or 0 if its backend keeps no count."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return 0
 
 
 def collective_in_progress(thread: int) -> tuple[str, Any] | None:

@@ -16,9 +16,11 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
 
 from lightning_dpx._private.combined import combining
 from lightning_dpx._private.results import Results
+from lightning_dpx.nested import mapped
 from lightning_dpx.patching import replaced
 
 
@@ -185,7 +187,7 @@ def _heed_signals(loop: Any) -> None:
 
 
 def _transferred(loop: Any, tree: Any, dataloader_idx: int) -> list[Any]:
-    """This process's non-empty shards, each on its replica's device."""
+    """This process's non-empty shards, after the transfer hooks."""
     trainer, mode = loop.trainer, _mode(loop)
     _refuse_dataloader_iter(loop._data_fetcher)
     batches = mode.begin_batch(tree)
@@ -194,7 +196,12 @@ def _transferred(loop: Any, tree: Any, dataloader_idx: int) -> list[Any]:
     batch = trainer.precision_plugin.convert_input(batches[0])
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
-    return [batch, *mode.scatter(dataloader_idx)]
+    return mode.shards_for_hooks(batch, dataloader_idx)
+
+
+def _on_host(output: Any) -> Any:
+    """Lightning moves only what has a method `to`. What is left would stay on each replica's own GPU."""
+    return mapped(move_data_to_device(output, "cpu"), Tensor, Tensor.cpu)
 
 
 def _call_hooks(trainer: pl.Trainer, name: str, *args: Any) -> None:
@@ -222,7 +229,7 @@ class _Evaluation(_EvaluationLoop):
                 mode.sit_out(f"{stage}_step")
             self.batch_progress.increment_processed()
             for output, kwargs in mode.each_shard(zip(mode.outputs, arguments)):
-                kwargs["batch"] = mode.brought_home(kwargs["batch"])
+                kwargs["batch"] = mode.for_end_hooks(kwargs["batch"])
                 _call_hooks(trainer, f"on_{stage}_batch_end", output, *kwargs.values())
         finally:
             mode.end_batch()
@@ -283,13 +290,13 @@ class _ShardedPrediction(_PredictionLoop):
                 mode.sit_out("predict_step")
             self.batch_progress.increment_processed()
             for output, kwargs, self.current_batch_indices in mode.each_shard(zip(mode.outputs, arguments, indices)):
-                kwargs["batch"] = mode.brought_home(kwargs["batch"])
+                kwargs["batch"] = mode.for_end_hooks(kwargs["batch"])
                 with self._bar_counting_steps(batch_idx):
                     _call_hooks(trainer, "on_predict_batch_end", output, *kwargs.values())
                 if writes_epoch and batch.indices:
                     self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
                 if self._return_predictions or writes_epoch:
-                    self._predictions[dataloader_idx].append(move_data_to_device(output, "cpu"))
+                    self._predictions[dataloader_idx].append(_on_host(output))
         finally:
             mode.end_batch()
         mode.settle_batch(None)

@@ -43,6 +43,16 @@ def shared_state(module: nn.Module, named: Iterator[tuple[str, Any]]) -> list[Te
     return [tensor for name, tensor in named if name not in ignored]
 
 
+def parameter_like(parameter: nn.Parameter, data: Tensor) -> Tensor:
+    """A parameter of the same class and with the same attributes, which holds `data`."""
+    if type(data) is Tensor:
+        twin = Tensor._make_subclass(type(parameter), data, parameter.requires_grad)  # whatever its constructor takes
+    else:
+        twin = nn.Parameter(data, parameter.requires_grad)
+    vars(twin).update({**vars(parameter), **vars(twin)})
+    return twin
+
+
 def running_hook(module: Any) -> str | None:
     """The name of the Lightning hook that is running on this module."""
     return module._current_fx_name

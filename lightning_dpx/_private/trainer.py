@@ -1,14 +1,16 @@
 """The insides of the Trainer that the strategy and the monitor read or set."""
 
+import dis
+import inspect
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities import imports
-from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.callbacks import LambdaCallback, ThroughputMonitor
@@ -23,8 +25,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 from lightning_dpx.patching import replaced
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-#: What Lightning moves to a device: anything that has a method `to`.
-Movable = _TransferableDataType
 
 
 def is_interactive() -> bool:
@@ -133,6 +133,24 @@ def has_hook(trainer: pl.Trainer, hook: str) -> bool:
     return any(is_overridden(hook, owner) for owner in owners)
 
 
+def hook_reads(trainer: pl.Trainer, hook: str, position: int) -> bool:
+    """Whether the module's hook of this name, or any callback's, may look at that argument, counted as the module's."""
+    hooks = [(getattr(callback, hook), position + 2) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    return any(_reads(*each) for each in (*hooks, (getattr(trainer.lightning_module, hook), position)) if each[0])
+
+
+def _reads(function: Any, position: int) -> bool:
+    """False only if the function's code never mentions the parameter."""
+    if inspect.ismethod(function):
+        function, position = function.__func__, position + 1
+    if not inspect.isfunction(function):
+        return True
+    code = function.__code__
+    name = code.co_varnames[position] if position < code.co_argcount else inspect.getargs(code).varargs
+    mentioned = (i.argval if isinstance(i.argval, tuple) else (i.argval,) for i in dis.get_instructions(code))
+    return any(word in (name, "locals", "vars") for word in chain(*mentioned) if isinstance(word, str))
+
+
 @contextmanager
 def counting_all_shards(trainer: pl.Trainer, other_shards: Callable[[], list[Any] | None]) -> Iterator[None]:
     """Have each `ThroughputMonitor` count a batch once, and whole. `other_shards` gives the rest of the batch while a
@@ -160,12 +178,12 @@ def is_built_in(callback: pl.Callback) -> bool:
 
 
 @contextmanager
-def around_hooks(names: Collection[str], context: Callable[[str], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Have the module's hooks of these names run under `context(name)`, and likewise those of all callbacks."""
+def around_hooks(names: Collection[str], context: Callable[[str, Any], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Have the module's hooks of these names run under `context(name, args)`, and likewise those of all callbacks."""
 
     def within(stock: Callable[..., Any]) -> Callable[..., Any]:
         def call_hook(trainer: pl.Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
-            with context(hook_name) if hook_name in names else nullcontext():
+            with context(hook_name, args) if hook_name in names else nullcontext():
                 return stock(trainer, hook_name, *args, **kwargs)
 
         return call_hook

@@ -1,5 +1,6 @@
 """Random streams that are the same on every rank, and ones that are a rank's own."""
 
+import copy
 import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -40,14 +41,37 @@ def load_state(generators: Sequence[torch.Generator], saved: dict[str, Any]) -> 
     np.random.set_state(saved["numpy"])
 
 
+class _GPUStates:
+    """A GPU's generator, and a second state for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.generator = generator_of(device)
+        # Any other way to change a generator's state makes cuDNN's recurrent layers rebuild their dropout state, for
+        # which they wait for the device.
+        self._graph_safe = hasattr(self.generator, "graphsafe_set_state")
+        self.other: Any = self.generator.clone_state() if self._graph_safe else copy.copy(self.generator)
+
+    def swap(self) -> None:
+        if self._graph_safe:
+            before = self.generator.graphsafe_get_state()
+            self.generator.graphsafe_set_state(self.other)
+            self.other = before
+        else:
+            state = self.generator.get_state()
+            self.generator.set_state(self.other.get_state())
+            self.other.set_state(state)
+
+    def seed_other(self, seed: int) -> None:
+        self.other.manual_seed(seed)
+        self.generator.set_offset(self.generator.get_offset())  # so that cuDNN's dropout state follows from it too
+
+
 class Streams:
     """Two sets of the global generators' states. A rank's own serves its data and its steps, so that noise and dropout
     differ by replica. The shared one serves everything else: samplers, hooks, and the optimizer's random probes."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
-        # A GPU's two streams are two far-apart offsets under one seed. Setting its whole state instead would make
-        # cuDNN's recurrent layers rebuild their dropout state, and wait for the device, at every step.
-        self._gpu = generator_of(device) if device.type == "cuda" else None
+        self._gpu = _GPUStates(device) if device.type == "cuda" else None
         self._rank = rank
         self._in_own = False
         self.reseed()
@@ -57,17 +81,18 @@ class Streams:
         with self.using(own=False):
             seed = derived_seed(self._rank, epoch)
             state = torch.Generator().manual_seed(seed).get_state()
-            self._other: Any = (state, seed << 30, random.Random(seed).getstate(), np.random.MT19937(seed))
+            self._other: Any = (state, random.Random(seed).getstate(), np.random.MT19937(seed))
+            if self._gpu:
+                self._gpu.seed_other(seed)
 
     def switch(self, own: bool) -> None:
         if own == self._in_own:
             return
-        cpu, gpu = torch.default_generator, self._gpu
-        state, offset, python, numpy = self._other
-        self._other = (cpu.get_state(), gpu.get_offset() if gpu else 0, random.getstate(), get_bit_generator())
-        cpu.set_state(state)
-        if gpu:
-            gpu.set_offset(offset)
+        state, python, numpy = self._other
+        self._other = (torch.default_generator.get_state(), random.getstate(), get_bit_generator())
+        torch.default_generator.set_state(state)
+        if self._gpu:
+            self._gpu.swap()
         random.setstate(python)
         set_bit_generator(numpy)
         self._in_own = own
@@ -91,13 +116,12 @@ class Streams:
 
     @property
     def _generators(self) -> list[torch.Generator]:
-        return [torch.default_generator, *([self._gpu] if self._gpu else [])]
+        return [torch.default_generator, *([self._gpu.generator] if self._gpu else [])]
 
     def shared_checksum(self) -> int:
-        gpu = self._gpu
-        now = (torch.default_generator.get_state(), gpu.get_offset() if gpu else 0)
-        state, offset = self._other[:2] if self._in_own else now
-        return zlib.crc32(state.numpy().data) + (offset + gpu.initial_seed() if gpu else 0)
+        state = self._other[0] if self._in_own else torch.default_generator.get_state()
+        gpu = self._gpu and (self._gpu.other if self._in_own else self._gpu.generator)
+        return zlib.crc32(state.numpy().data) + (gpu.get_offset() + gpu.initial_seed() if gpu else 0)
 
     def realign(self, copy_from_first: Callable[[list[torch.Tensor]], None]) -> None:
         """Take over rank 0's shared stream, after something there has drawn from it alone."""

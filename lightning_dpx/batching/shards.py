@@ -1,12 +1,11 @@
 """One global batch, as the replicas of this process hold it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from torch import Tensor
 
 from lightning_dpx._private.modules import tree_flatten, tree_unflatten
 from lightning_dpx.batching.split import proportional
+from lightning_dpx.nested import leaves
 
 
 class Shards:
@@ -35,8 +34,8 @@ def combine(tree: Any) -> Shards:
     """Turn several loaders' shards, in whatever structure the user gave the loaders, into shards of that structure."""
     if isinstance(tree, Shards):
         return tree
-    leaves, structure = tree_flatten(tree)
-    present = [leaf for leaf in leaves if leaf is not None]
+    entries, structure = tree_flatten(tree)
+    present = [leaf for leaf in entries if leaf is not None]
     parts = [leaf for leaf in present if any(leaf.counts)]
     if not parts:
         return present[0]
@@ -47,25 +46,10 @@ def combine(tree: Any) -> Shards:
             " same number of batches on every replica, and have no `collate_fn` return None."
         )
     batches = [
-        tree_unflatten([leaf.batches[i] if leaf in parts else None for leaf in leaves], structure)
+        tree_unflatten([leaf.batches[i] if leaf in parts else None for leaf in entries], structure)
         for i in range(len(parts[0].batches))
     ]
     return Shards(parts[0].counts, batches)
-
-
-def leaves(batch: Any, depth: int = 8) -> list[Any]:
-    """Everything in a batch that is not a container, in order."""
-    if isinstance(batch, Tensor | str | bytes | type) or not depth:
-        return [batch]
-    if isinstance(batch, Mapping):
-        parts: Any = batch.values()
-    elif isinstance(batch, list | tuple):
-        parts = batch
-    elif getattr(batch, "__dict__", None):
-        parts = vars(batch).values()
-    else:
-        return [batch]
-    return [leaf for part in parts for leaf in leaves(part, depth - 1)]
 
 
 def guess_size(batch: Any) -> int:

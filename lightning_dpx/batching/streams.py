@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 
 from lightning_dpx._private.loaders import altered, has_plain_iter
 from lightning_dpx.batching.seat import Seat
-from lightning_dpx.batching.shards import Shards, guess_size, leaves
+from lightning_dpx.batching.shards import Shards, guess_size
 from lightning_dpx.batching.source import Source
 from lightning_dpx.batching.split import Sharing, cut, groups, shard_sizes
+from lightning_dpx.nested import leaves
 
 # Ranks whose first batches are all alike are reading the same stream.
 _ALIKE_BATCHES = 3

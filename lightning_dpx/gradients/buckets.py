@@ -1,7 +1,6 @@
 """Summing `.grad` over a group, bucket by bucket, while backward still runs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +8,46 @@ from torch import Tensor
 
 from lightning_dpx.gradients.flat import pieces
 from lightning_dpx.gradients.group import Group, Pending
+from lightning_dpx.gradients.hooks import GradientReadyHooks
+from lightning_dpx.gradients.streams import current_stream, using_stream, wait_stream
 
 #: Starts summing one bucket: the parameters' positions, their gradients, a note or None, and whether it is early.
 Sender = Callable[[Sequence[int], list[Tensor], Any, bool], Pending]
 
-# The first bucket is small so that the link gets busy soon. A tensor this large travels alone, and is never copied.
 _SMALL_BYTES = 1 << 20
 
 
 def plan(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes: float) -> list[list[int]]:
     """Group the positions in `order` into buckets, listed in the order in which they fill."""
+    on_gpu = any(parameters[i].is_cuda for i in order)
+    buckets = (_plan_for_nccl if on_gpu else _plan_for_gloo)(parameters, order, cap_bytes)
+    place = {i: position for position, i in enumerate(order)}
+    return sorted(buckets, key=lambda bucket: place[bucket[-1]])
+
+
+def _plan_for_nccl(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes: float) -> list[list[int]]:
+    """A copy on a GPU costs little beside a call. As in torch's DDP, a bucket closes once it has reached the cap."""
+    buckets: list[list[int]] = []
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for i in order:
+        bucket, size = filling.pop(parameters[i].dtype, ([], 0))
+        if not bucket:
+            buckets.append(bucket)
+        bucket.append(i)
+        if (size := size + parameters[i].nbytes) < cap_bytes:
+            filling[parameters[i].dtype] = bucket, size
+    return buckets
+
+
+def _plan_for_gloo(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes: float) -> list[list[int]]:
+    """On the CPU a copy costs more than a call, so a large tensor travels alone and in place. The first bucket is
+    small, so that the link gets busy soon."""
     small = [i for i in order if parameters[i].nbytes < _SMALL_BYTES]
     first = next(iter(pieces([parameters[i] for i in small], min(cap_bytes, _SMALL_BYTES))), [])
     rest = [small[position] for position in sorted(set(range(len(small))) - set(first))]
     buckets = [[small[i] for i in first]] if first else []
     buckets += [[rest[i] for i in run] for run in pieces([parameters[i] for i in rest], cap_bytes)]
-    buckets += [[i] for i in order if parameters[i].nbytes >= _SMALL_BYTES]
-    place = {i: position for position, i in enumerate(order)}
-    return sorted(buckets, key=lambda bucket: place[bucket[-1]])
+    return buckets + [[i] for i in order if parameters[i].nbytes >= _SMALL_BYTES]
 
 
 class Flight:
@@ -41,29 +62,39 @@ class Flight:
         self._sums: dict[int, Tensor] = {}
         self._unused: list[int] = []
         self._pending: list[Pending] = []
+        #: For each early bucket, the positions whose gradients are still to come.
         self._awaited: list[set[int]] = []
-        self._hooks: list[Any] = []
+        self._awaited_by: dict[int, set[int]] = {}
+        #: The stream of the caller of the pass, and those that have written gradients since the last launch.
+        self._stream: torch.Stream | None = None
+        self._writers: set[torch.Stream | None] = set()
         #: Positions of the parameters that turned out to have sparse gradients.
         self.sparse: set[int] = set()
 
-    def overlap(self) -> None:
+    def overlap(self, hooks: GradientReadyHooks) -> None:
         """Launch each bucket but the last from inside the coming backward pass."""
         for bucket in self._buckets[:-1]:
             awaited = {i for i in bucket if self._parameters[i].requires_grad}
             self._awaited.append(awaited)
             for i in awaited:
-                hook = partial(self._arrived, awaited, i)
-                self._hooks.append(self._parameters[i].register_post_accumulate_grad_hook(hook))
+                self._awaited_by[i] = awaited
+                hooks.ensure(i, self._parameters[i])
+        if self._awaited:
+            self._stream = current_stream(self._parameters[self._buckets[0][0]].device)
+            hooks.listener = self._arrived
 
-    def unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _arrived(self, awaited: set[int], position: int, parameter: Tensor) -> None:
+    def _arrived(self, position: int) -> None:
+        if (awaited := self._awaited_by.get(position)) is None:
+            return
         awaited.discard(position)
+        if self._stream is not None:  # autograd runs each node on the stream of its forward operation
+            self._writers.add(current_stream(self._stream.device))
         while len(self._pending) < len(self._awaited) and not self._awaited[len(self._pending)]:
             bucket = self._buckets[len(self._pending)]
-            self._pending.append(self._send(bucket, self._take(bucket), None, True))
+            while self._writers:
+                wait_stream(self._stream, self._writers.pop())
+            with using_stream(self._stream):
+                self._pending.append(self._send(bucket, self._take(bucket), None, True))
 
     def _take(self, bucket: Sequence[int]) -> list[Tensor]:
         for i in bucket:

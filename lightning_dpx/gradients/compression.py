@@ -1,4 +1,4 @@
-"""Lossy gradient exchange, on torch's communication hooks."""
+"""Lossy gradient exchange."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_dpx._private.autograd import add_all, copy_all, flatten, unflatten
@@ -15,7 +14,7 @@ from lightning_dpx.gradients.flat import pieces
 from lightning_dpx.gradients.group import Pending
 from lightning_dpx.gradients.processes import ProcessGroup
 from lightning_dpx.patching import replaced
-from lightning_dpx.timing.timeline import count, phase, track_flight
+from lightning_dpx.timing.timeline import count, phase
 
 POWERSGD_START, POWERSGD_RANK = 10, 4
 # Each set of parameters that is sent together keeps an error buffer of its size.
@@ -24,7 +23,7 @@ _MOST_STATES = 8
 
 @dataclass
 class _Bucket:
-    """What torch's hooks ask of a bucket."""
+    """What torch's PowerSGD hook asks of a bucket."""
 
     #: Once PowerSGD compresses, and with no error feedback of its own, it reads only this tensor's type and device.
     flat: Tensor
@@ -54,7 +53,7 @@ class BF16:
     def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
         real = [k for k, gradient in enumerate(gradients) if gradient.is_floating_point() and gradient.numel()]
         exact = self.group.start_sum([g for g in gradients if g.is_complex()], note=note, early=early)
-        with phase["communication"], torch.no_grad():
+        with torch.no_grad():
             runs = [[real[k] for k in run] for run in pieces([gradients[k] for k in real], float("inf"))]
             waits = [self._start(tuple(positions[k] for k in run), [gradients[k] for k in run], early) for run in runs]
 
@@ -68,16 +67,12 @@ class BF16:
 
     def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
         """Begin to sum gradients of one type in place, and return what waits for that."""
-        flat = flatten(gradients).mul_(self.group.size)  # the hooks average, and we want the sum
-        count(sent_bytes=2 * flat.numel())
-        bucket: Any = _Bucket(flat, unflatten(flat, gradients))
-        future = bf16_compress_hook(self.group.tensors, bucket)
-        if early:
-            track_flight(future)
+        flat = flatten(gradients).to(torch.bfloat16)
+        pending = self.group.start_sum([flat], early=early)
 
         def wait() -> None:
-            future.wait()
-            copy_all(gradients, bucket.views)
+            pending()
+            copy_all(gradients, unflatten(flat, gradients))
 
         return wait
 

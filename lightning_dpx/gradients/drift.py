@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dpx.gradients.flat import moved
 from lightning_dpx.gradients.group import Group
 
 _EVERY = 256
@@ -31,7 +30,7 @@ def check(group: Group, tensors: Sequence[Tensor | None], what: str, optimizers:
             norm = torch.linalg.vector_norm(flat, dtype=wide)
             slack = norm * (64 * torch.finfo(wide).eps)
             rows.append(torch.stack([flat.sum(dtype=wide), flat[::2].sum(dtype=wide), norm, slack]).double())
-    own = torch.stack(moved(rows, rows[:1] * len(rows))).tolist() if rows else []
+    own = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
     first, *others = (
         torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in group.meet("a weight check", own)
     )

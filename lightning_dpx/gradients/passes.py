@@ -15,11 +15,22 @@ import torch
 from torch import Tensor
 
 from lightning_dpx._private.autograd import EngineCall, inside_torch_func
+from lightning_dpx.gradients import drift
 from lightning_dpx.gradients.group import Group, agreed
+from lightning_dpx.gradients.hooks import GradientMask
 from lightning_dpx.gradients.joints import ANCHOR, Reach, reach, root_at, sum_gradients, zero_gradients
 from lightning_dpx.gradients.reducer import Reducer
-from lightning_dpx.gradients.replica import Claim, Replica, current, weights_of
-from lightning_dpx.gradients.window import Window, WindowWeights, put_gradients, scaled, take_gradients
+from lightning_dpx.gradients.replica import (
+    Claim,
+    Replica,
+    all_gather_weights,
+    any_unread,
+    checked_items,
+    current,
+    weights_of,
+)
+from lightning_dpx.gradients.window import Number, Window, WindowWeights, is_one, put_gradients, scaled, take_gradients
+from lightning_dpx.patching import replaced
 from lightning_dpx.timing.timeline import count, innermost, phase
 
 
@@ -28,7 +39,7 @@ class Courier(Protocol):
 
     def pack(self) -> Any: ...
 
-    def unpack(self, parcels: list[Any], weights: list[float]) -> None: ...
+    def unpack(self, parcels: list[Any], weights: Sequence[Number]) -> None: ...
 
 
 class Answer(NamedTuple):
@@ -56,6 +67,16 @@ class _Terms:
     guessed: bool = False
     #: The leaves of its graph that are not parameters, if it has looked.
     inputs: list[Tensor] = field(default_factory=list)
+    #: What all replicas' losses weigh together.
+    total: Number = 0.0
+    #: If the weights are on the device: what `scale` still has to be multiplied by, which may be 0.
+    unread_scale: Tensor | None = None
+
+    def multiply(self, factor: Number) -> None:
+        if isinstance(factor, Tensor):
+            self.unread_scale = factor if self.unread_scale is None else self.unread_scale * factor
+        else:
+            self.scale *= factor
 
 
 class Passes:
@@ -94,6 +115,10 @@ class Passes:
         #: Called before each pass that a hook makes, unless that is under `local`.
         self.inspect_hook: Callable[[EngineCall], None] | None = None
         self._positions: dict[Tensor, int] = {}
+        self._mask = GradientMask()
+        #: The least and the greatest of the weights that have stayed on the device, and how many passes had them.
+        self._extreme_weights: tuple[Tensor, Tensor] | None = None
+        self._unread_passes = 0
 
     @property
     def group(self) -> Group:
@@ -106,6 +131,7 @@ class Passes:
     def track(self, parameters: Sequence[Tensor]) -> None:
         if len(parameters) != len(self.parameters) or any(a is not b for a, b in zip(parameters, self.parameters)):
             self.reducer.track(list(parameters))
+            self._mask.remove()
             self._positions = {parameter: i for i, parameter in enumerate(parameters)}
 
     def begin_step(self, opens_window: bool) -> None:
@@ -229,9 +255,7 @@ class Passes:
         answers = [Answer(*answer) for answer in self.group.meet(doing, own)]
 
         claims = [Claim(*answer.claim) for answer in answers]
-        weights = weights_of(claims, self.summed)
-        if self.courier:
-            self.courier.unpack([answer.parcel for answer in answers], weights)
+        weights: Sequence[Any] = weights_of(claims, self.summed)
         self.reducer.vet(claims, call)
         call = replace(
             call,
@@ -240,9 +264,35 @@ class Passes:
         )
         self.graph_kept |= call.create_graph
         self.careful |= call.create_graph or any(a.entangled or a.claim[1] is not None for a in answers)
-        total = 1.0 if self.summed else sum(weights)
         inputs = [leaf for leaf in seen.leaves if leaf not in self._positions and leaf is not ANCHOR] if seen else []
-        return _Terms(call, claim, weights[self.group.rank] / total if total else 0.0, answers, inputs=inputs)
+        terms = _Terms(call, claim, 0.0, answers, inputs=inputs)
+        unread = all_gather_weights(replica, self.group, claim) if any_unread(claims) else None
+        # A NaN from a shard without weight can be masked only where it reaches a parameter's `.grad`.
+        simple = call.accumulate_grad and not (
+            call.create_graph or inputs or any(a.entangled or a.joints for a in answers)
+        )
+        if unread is not None and simple:
+            self._check_unread(unread)
+            terms.scale, terms.total, weights = float(claim.weight > 0), unread.sum(), unread.unbind()
+            terms.multiply(torch.where(terms.total > 0, weights[self.group.rank] / terms.total, 0))
+        else:
+            if unread is not None:
+                weights = list(map(checked_items, unread.tolist()))
+                terms.answers = [a._replace(claim=(a.claim[0], weight)) for a, weight in zip(answers, weights)]
+            terms.total = 1.0 if self.summed else sum(weights)
+            terms.scale = weights[self.group.rank] / terms.total if terms.total else 0.0
+        if self.courier:
+            self.courier.unpack([answer.parcel for answer in answers], weights)
+        return terms
+
+    def _check_unread(self, weights: Tensor) -> None:
+        """Raise for a negative or infinite weight. Looking waits for the device, so it is done rarely."""
+        extremes = self._extreme_weights or ()
+        self._extreme_weights = torch.cat([weights, *(x[None] for x in extremes)]).aminmax()
+        self._unread_passes += 1
+        if drift.is_due(self._unread_passes):
+            for extreme in self._extreme_weights:
+                checked_items(float(extreme))
 
     @property
     def _discards(self) -> bool:
@@ -260,8 +310,9 @@ class Passes:
         if not terms.scale and not filler:
             outputs, seeds = [], []  # its loss may be 0/0, which even a zero seed would pass on
             zeros = self._zero_gradients(terms)
-        elif terms.scale != 1:
-            seeds = [None if seed is None else seed * terms.scale for seed in seeds]
+        elif terms.unread_scale is not None or terms.scale != 1:
+            scale = terms.scale if terms.unread_scale is None else terms.scale * terms.unread_scale
+            seeds = [None if seed is None else (seed * scale).to(seed.dtype) for seed in seeds]
         # Start at every sum that a peer will come to, so that nobody waits there alone.
         for key in sorted({key for answer in terms.answers for key in answer.joints} & replica.joints.keys()):
             edge, seed = root_at(replica.joints[key])
@@ -272,6 +323,9 @@ class Passes:
             return [zeros.get(x) for x in call.inputs]
         before = take_gradients(self.parameters) if self._discards and call.accumulate_grad else None
         with self._computing, ExitStack() as hooks:
+            if terms.unread_scale is not None:
+                self._mask.ensure(self.parameters)
+                hooks.enter_context(replaced(self._mask, "keep", terms.unread_scale > 0))
             # An input's gradient stays the replica's own, since it may well seed a further pass.
             for leaf in terms.inputs if call.accumulate_grad and terms.scale not in (0, 1) else ():
                 hooks.callback(leaf.register_hook(lambda gradient: gradient / terms.scale).remove)
@@ -345,6 +399,8 @@ class Passes:
         if unusual or self.careful or self.window_size > 1 or self.group.size == 1 or not reducer.sums_itself:
             terms = self._roll_call(call, claim, seen, look=unusual)
         else:
+            if any_unread([claim]):  # only once, since every pass will be careful from now on
+                claim = claim._replace(items=checked_items(float(self.replica.unread_items)))
             scale = float(claim.samples > 0) if self.summed else claim.weight / sum(counts)
             terms = _Terms(call, claim, scale, guessed=True)
 
@@ -358,7 +414,8 @@ class Passes:
             terms.inputs = []
         closes = (self.closes_window or not accumulates) if loop else outer is None
         if loop and self.window_size > 1:
-            terms.scale *= self._weights.admit([Claim(*answer.claim) for answer in terms.answers], self.window_size)
+            claims = [Claim(*answer.claim) for answer in terms.answers]
+            terms.multiply(self._weights.admit(claims, terms.total, self.window_size))
         if accumulates:
             window.factor = self._weights.factor
         window.has_graph |= terms.call.create_graph
@@ -373,7 +430,7 @@ class Passes:
             window.close(self.parameters, {})
             raise
         window.close(self.parameters, sums)
-        if loop and self.closes_window and not accumulates and self._weights.factor != 1:
+        if loop and self.closes_window and not accumulates and not is_one(self._weights.factor):
             put_gradients(self.parameters, scaled(take_gradients(self.parameters), self._weights.factor))
 
     def _reduce(self, terms: _Terms, window: Window, loop: bool) -> dict[int, Tensor]:

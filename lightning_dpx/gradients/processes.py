@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,8 @@ class ProcessGroup(Group):
         self.where = ""
         self.log = CallLog(0, [])
         self._foreign_calls = calls_made(tensors)
+        blocking = any(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") != "0" for prefix in ("TORCH_", ""))
+        self._waits_on_stream = "nccl" in dist.get_backend(tensors) and not blocking
 
     @classmethod
     def of(cls, ranks: Sequence[int], timeout: timedelta | None = None) -> "ProcessGroup | None":
@@ -131,7 +133,8 @@ class ProcessGroup(Group):
     def start_sum(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
-        with phase["communication"], torch.no_grad():
+        # With NCCL, launching takes the device next to no time, and a phase of its own would cost two events.
+        with nullcontext() if early and self._waits_on_stream else phase["communication"], torch.no_grad():
             count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
             runs = [[tensors[i] for i in run] for run in pieces(tensors, float("inf"))]
             message = b"" if note is None else pickle.dumps((_SUMMING + self.where, note))
@@ -161,7 +164,7 @@ class ProcessGroup(Group):
         self._begin("all-reduce", _SUMMING + self.where)
         work = dist.all_reduce(flat, group=self._channel(flat), async_op=True)
         if early:
-            track_flight(work.get_future())
+            track_flight(work, on_stream=flat.is_cuda and self._waits_on_stream)
 
         def wait() -> None:
             work.wait()
@@ -184,7 +187,7 @@ class ProcessGroup(Group):
 
     def broadcast(self, value: Any, source: int) -> Any:
         """The object that `source` passes."""
-        message = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        message = bytearray(_pickled(value) if self.rank == source else b"")
         fits = len(message) < NOTE_BYTES // 2
         length, small = self.meet("`broadcast`", (len(message), message if fits else None))[source]
         if small is None:
@@ -195,8 +198,7 @@ class ProcessGroup(Group):
     def send(self, value: Any, to: int) -> None:
         """Pass an object of any size through host memory, in bounded pieces."""
         with phase["communication"]:
-            _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-            message = buffer.getvalue()
+            message = _pickled(value)
             dist.send(torch.from_numpy(_framed(message, length_bytes=8)), self.ranks[to], self.host)
             for start in range(NOTE_BYTES - 8, len(message), _PIECE_BYTES):
                 piece = bytearray(memoryview(message)[start : start + _PIECE_BYTES])
@@ -226,13 +228,24 @@ class ProcessGroup(Group):
 
 
 class _Pickler(pickle.Pickler):
-    """torch pickles a tensor slowly, and with all of the storage that it is a view of."""
+    """torch pickles a tensor slowly, with all of the storage that it is a view of, and for the GPU that it is on."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.is_cuda:
+            return _on_own_gpu, (value.detach().cpu(), value.requires_grad)
         if type(value) is Tensor and value.layout == torch.strided and not (value.requires_grad or value.is_quantized):
             with suppress(TypeError, RuntimeError):  # on another device, or of a type that NumPy lacks
                 return _from_array, (value.numpy(),)
         return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _on_own_gpu(tensor: Tensor, requires_grad: bool) -> Tensor:
+    return tensor.to("cuda").requires_grad_(requires_grad)
 
 
 def _from_array(array: np.ndarray) -> Tensor:

@@ -1,15 +1,17 @@
 """Choosing which gradients a pass sends, and in what buckets."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from lightning_dpx._private.autograd import EngineCall
+from lightning_dpx._private.autograd import EngineCall, splitting_compiled_graphs
 from lightning_dpx.gradients.buckets import Flight, Sender, plan
 from lightning_dpx.gradients.group import Group, Pending
+from lightning_dpx.gradients.hooks import GradientReadyHooks
 from lightning_dpx.gradients.replica import Claim
 from lightning_dpx.gradients.window import take_gradients
 
@@ -32,9 +34,11 @@ class Reducer:
         self.receives = True
         self._cap_bytes = cap_bytes
         self._send = send or self._send_exact
+        self._hooks = GradientReadyHooks()
         self.track([])
 
     def track(self, parameters: list[Tensor]) -> None:
+        self._hooks.remove()
         self.parameters = parameters
         self._forecast: tuple[int, ...] | None = None
         self._misses: dict[int, int] = {}
@@ -44,6 +48,10 @@ class Reducer:
     @property
     def has_forecast(self) -> bool:
         return self._forecast is not None
+
+    def splitting_compiled_graphs(self) -> AbstractContextManager[None]:
+        """For a forward pass whose gradients will be sent during its backward pass."""
+        return nullcontext() if self._cap_bytes is None else splitting_compiled_graphs(self._cap_bytes)
 
     def vet(self, claims: list[Claim], call: EngineCall) -> None:
         """Raise if this reducer would get the pass wrong."""
@@ -74,10 +82,10 @@ class Reducer:
         flight = Flight(self.group, self.parameters, self._plan(order), self._send)
         try:
             if overlap:
-                flight.overlap()
+                flight.overlap(self._hooks)
             backward()
         finally:
-            flight.unhook()
+            self._hooks.listener = None
         sums, notes = flight.land(note)
         self._learn(order, sums, flight.sparse, recurring)
         return sums, notes

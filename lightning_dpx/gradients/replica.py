@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 _STEPS = frozenset({"training_step", "validation_step", "test_step", "predict_step", "backward", "optimizer_step"})
 
 
+#: Stands for a number of items that is on a GPU, where reading it would make the host wait.
+UNREAD = -1.0
+
+
 class Claim(NamedTuple):
     """What a replica's loss stands for."""
 
@@ -26,7 +30,8 @@ class Claim(NamedTuple):
 
     @property
     def weight(self) -> float:
-        return self.samples if self.items is None or not self.samples else self.items
+        """An unread number counts as 1, since it may be positive."""
+        return self.samples if self.items is None or not self.samples else abs(self.items)
 
 
 class Replica:
@@ -41,7 +46,9 @@ class Replica:
         #: The LightningModule whose hooks are running, if any.
         self.module: Any = None
         self.hooks_run_everywhere = True
+        #: What `loss_weight` has said in this step, and if that is `UNREAD`, the tensor.
         self.items: float | None = None
+        self.unread_items = torch.zeros((), device="cpu")
         self.local_depth = 0
         self.steps = 0
         #: Whether this step has made a collective call that a backward pass may have to repeat.
@@ -77,6 +84,8 @@ class Replica:
 
 class _Current(threading.local):
     replica: Replica | None = None
+    #: The device of the DP replica whose code is running, unless that is replica 0.
+    device: torch.device | None = None
     #: The latest `loss_weight` given outside a Trainer.
     items: float | None = None
 
@@ -96,10 +105,16 @@ def loss_weight(n: float | Tensor) -> None:
     """
     if isinstance(n, Tensor) and n.numel() != 1:
         raise ValueError(f"`loss_weight` takes one number, not a tensor of shape {tuple(n.shape)}. Pass its `.sum()`.")
-    items = float(n)
+    if isinstance(n, Tensor) and n.is_cuda and (replica := current.replica):
+        replica.items, replica.unread_items = UNREAD, n.detach().reshape(()).to(torch.float64, copy=True)
+    else:
+        (current.replica or current).items = checked_items(float(n))
+
+
+def checked_items(items: float) -> float:
     if not 0 <= items < math.inf:
         raise ValueError(f"You called `loss_weight({items})`. Pass how many items the loss averages over: 0 or more.")
-    (current.replica or current).items = items
+    return items
 
 
 def weights_of(claims: list[Claim], summed: bool) -> list[float]:
@@ -112,3 +127,21 @@ def weights_of(claims: list[Claim], summed: bool) -> list[float]:
             'You set `DPXStrategy(loss_reduction="sum")`, but `loss_weight` says that the loss is a mean. Drop one.'
         )
     return [float(claim.samples > 0) if summed else claim.weight for claim in claims]
+
+
+def any_unread(claims: list[Claim]) -> bool:
+    return any(claim.samples and claim.items == UNREAD for claim in claims)
+
+
+def weight_on_device(replica: Replica, claim: Claim) -> Tensor:
+    if any_unread([claim]):
+        return replica.unread_items.to(replica.device)
+    return torch.full((), claim.weight, dtype=torch.float64, device=replica.device)
+
+
+def all_gather_weights(replica: Replica, group: Group, claim: Claim) -> Tensor:
+    """Every replica's weight, on the device. All replicas make this call if `any_unread`."""
+    weights = torch.zeros(group.size, dtype=torch.float64, device=replica.device)
+    weights[group.rank] = weight_on_device(replica, claim)
+    group.sum([weights])
+    return weights

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from lightning_dpx.gradients.group import DivergedError
+from lightning_dpx.gradients.streams import current_stream, set_streams
 from lightning_dpx.timing.timeline import Timeline, active, phase
 
 T = TypeVar("T")
@@ -55,12 +56,17 @@ class Team:
             thread.start()
 
     def run(self, job: Callable[[int], T], size: int) -> list[T]:
-        """`job(rank)` on the first `size` members, under the caller's grad mode. The first exception is raised here."""
+        """`job(rank)` on the first `size` members, under the caller's grad mode and on the caller's CUDA streams.
+
+        The first exception is raised here.
+        """
         results: dict[int, T] = {}
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        streams = list(map(current_stream, self.devices))
 
         def follow(rank: int) -> None:
             active.timeline = self.timelines[rank]
+            set_streams(streams)
             with torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 results[rank] = job(rank)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dpx._private.autograd import add_all, copy_all
-from lightning_dpx.gradients.flat import moved
+from lightning_dpx.gradients.flat import add_across, copy_across
 from lightning_dpx.gradients.group import DivergedError, Group, Pending
+from lightning_dpx.gradients.streams import current_stream, wait_stream
 from lightning_dpx.gradients.team import Team
 from lightning_dpx.timing.timeline import count, phase
 
@@ -18,6 +18,8 @@ from lightning_dpx.timing.timeline import count, phase
 @dataclass
 class _Meeting:
     posts: dict[int, tuple[str, Sequence[Tensor], Any]] = field(default_factory=dict)
+    #: The streams on which the members have made their tensors, and will read the sums.
+    streams: set[torch.Stream] = field(default_factory=set)
     over: bool = False
 
 
@@ -50,6 +52,8 @@ class ThreadGroup(Group):
         with self._lock:
             meeting = self._meetings.setdefault(self._calls, _Meeting())
             meeting.posts[self.rank] = (doing, tensors, note)
+            if tensors and (stream := current_stream(self._team.devices[self.rank])):
+                meeting.streams.add(stream)
             last = len(meeting.posts) == self.size
             if last:
                 del self._meetings[self._calls]
@@ -72,8 +76,12 @@ class ThreadGroup(Group):
         if not tensors[0]:
             return
         with phase["communication"], torch.no_grad():
+            for stream in meeting.streams:
+                wait_stream(current_stream(stream.device), stream)
             for rank in range(1, self.size):
-                add_all(tensors[0], moved(tensors[rank], tensors[0]))
+                add_across(tensors[0], tensors[rank])
             for rank in range(1, self.size):
                 if notes[rank][1]:
-                    copy_all(tensors[rank], moved(tensors[0], tensors[rank]))
+                    copy_across(tensors[rank], tensors[0])
+            for stream in meeting.streams:
+                wait_stream(stream, current_stream(stream.device))

@@ -8,6 +8,20 @@ from torch import Tensor
 from lightning_dpx._private.autograd import scale_all
 from lightning_dpx.gradients.replica import Claim
 
+#: A number on the host, or one on the device that must not be read.
+Number = float | Tensor
+
+
+def is_one(number: Number) -> bool:
+    return not isinstance(number, Tensor) and number == 1
+
+
+def ratio(part: Number, whole: Number) -> Number:
+    """1 if the whole is 0."""
+    if isinstance(whole, Tensor):
+        return torch.where(whole > 0, part / whole, 1)
+    return part / whole if whole else 1.0
+
 
 def take_gradients(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
     taken = {i: gradient for i, p in enumerate(parameters) if (gradient := p.grad) is not None}
@@ -26,13 +40,14 @@ class WindowWeights:
 
     def __init__(self) -> None:
         #: What the window's sum has to be multiplied by.
-        self.factor = 1.0
+        self.factor: Number = 1.0
         #: Whether the batches are weighed by `loss_weight`, once one has had a loss.
         self.by_items: bool | None = None
-        self._first_items = self._items = 0.0
+        self._first_items: Number = 0.0
+        self._items: Number = 0.0
 
-    def admit(self, claims: list[Claim], batches: int) -> float:
-        """Count one global batch in, and return what it weighs beside the others of the window.
+    def admit(self, claims: list[Claim], items: Number, batches: int) -> Number:
+        """Count in one global batch of this many items, and return what it weighs beside the others of the window.
 
         Lightning divides each loss by `batches`. Under `loss_weight` the divisor should be the window's total, which
         is known only at its end, so until then batches are weighed against the first.
@@ -45,13 +60,12 @@ class WindowWeights:
                 "`loss_weight` was called for only some batches of an accumulation window. Call it for every batch."
             )
         self.by_items = weighted
-        items = sum(claim.weight for claim in claims)
-        if not weighted or not items:
+        if not weighted:
             return 1.0
-        self._first_items = self._first_items or items
-        self._items += items
-        self.factor = batches * self._first_items / self._items
-        return items / self._first_items
+        self._first_items = self._first_items + items * (self._first_items == 0)
+        self._items = self._items + items
+        self.factor = ratio(batches * self._first_items, self._items)
+        return ratio(items, self._first_items)
 
 
 class Window:
@@ -61,7 +75,7 @@ class Window:
         self._held = {parameters[i]: gradient for i, gradient in take_gradients(parameters if hold else ()).items()}
         self.has_graph = False
         #: What the sum has to be multiplied by.
-        self.factor = 1.0
+        self.factor: Number = 1.0
         #: Gradients gather at this many times their weight, so that what a hook adds on every rank counts once.
         self.spread = 1
 
@@ -78,11 +92,14 @@ class Window:
                     parameter.grad = held.add_(total)
 
 
-def scaled(gradients: dict[int, Tensor], factor: float) -> dict[int, Tensor]:
+def scaled(gradients: dict[int, Tensor], factor: Number) -> dict[int, Tensor]:
     """In place, unless the gradients have a graph."""
-    if factor != 1 and any(gradient.requires_grad for gradient in gradients.values()):
+    if not gradients or is_one(factor):
+        return gradients
+    if any(gradient.requires_grad for gradient in gradients.values()):
         with torch.enable_grad():
             return {i: gradient * factor for i, gradient in gradients.items()}
-    if factor != 1:
-        scale_all(list(gradients.values()), factor)
+    if isinstance(factor, Tensor) and all(gradient.dtype == torch.float32 for gradient in gradients.values()):
+        factor = factor.float()  # or torch would launch a kernel for each gradient
+    scale_all(list(gradients.values()), factor)
     return gradients

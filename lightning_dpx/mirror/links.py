@@ -1,210 +1,171 @@
-"""The ties between the primary's objects and their twins, one kind for each kind of object."""
+"""The ties between the original module's objects and a replica's copies of them, for all but containers."""
 
-from functools import cached_property
+import copy
+import pickle
+import random
+import types
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_dpx._private.autograd import gradient_hooks, version
-from lightning_dpx._private.metrics import metrics_in
-from lightning_dpx._private.modules import NOT_COPIED, OWN_ATTRIBUTES, tree_flatten
 
-if TYPE_CHECKING:
-    from lightning_dpx.mirror.mirror import Mirror
-
-# Past this many items, a list's further items and a dict as a whole are shared, so that a step's cost stays bounded.
-MOST_ITEMS = 256
-
-_ABSENT = object()
+#: What holds a hook, as opposed to "attributes", the name of one of `nn.Module`'s own dicts, or "" for a container.
+HOOK = "hook"
 
 
-def alike(a: list[Any], b: list[Any]) -> bool:
+def alike(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 
-class Link:
-    """Ties one of the primary's objects to its twin. A link lives as long as the links of its containers do."""
+class Linker(Protocol):
+    """What a link asks of the replica that it belongs to."""
 
-    def __init__(self, source: Any, twin: Any) -> None:
-        self.source, self.twin = source, twin
-        self.children: list[Link] = []
+    def twin(self, value: Any, links: list["Link"], name: Any = "", within: str = "") -> Any: ...
+
+    def pair(self, source: Any, twin: Any, links: list["Link"], name: Any, *, was_empty: bool = False) -> None: ...
+
+    def to_root_device(self, value: Any) -> Any: ...
+
+    def to_own_device(self, value: Any) -> Any: ...
+
+    def note_dropped(self, name: Any, *, certain: bool = False) -> None: ...
+
+
+class Link:
+    """Ties one of the original's objects to its twin. A link lives as long as the links of its containers do."""
+
+    def __init__(self, source: Any, twin: Any, name: Any = "") -> None:
+        self.source, self.twin, self.name = source, twin, name
+        self.children: Any = []
+
+    def follow(self, linker: Linker) -> None:
+        """Before a step: give the twin whatever has been changed in the source since the last one."""
+
+    def settle(self, linker: Linker) -> None:
+        """After a step: note how it has left both, so that its changes stay each replica's own."""
 
 
 class WeightLink(Link):
     """A parameter or buffer. It is copied before every step, since an edit through `.data` leaves no sign."""
 
-    #: The source's gradient hooks, and the handles of the same hooks on the twin.
-    hooks: tuple[list[Any], list[Any]] = ([], [])
+    #: The source's gradient hooks, and the handles of their twins on the twin.
+    _hooks: tuple[list[Any], list[Any]] = ([], [])
 
-    def follow_hooks(self) -> None:
-        if not alike(hooks := list(gradient_hooks(self.source)), self.hooks[0]):
-            for handle in self.hooks[1]:
+    def follow_hooks(self, linker: Linker) -> None:
+        if not alike(hooks := gradient_hooks(self.source), self._hooks[0]):
+            for handle in self._hooks[1]:
                 handle.remove()
-            self.hooks = (hooks, [self.twin.register_hook(hook) for hook in hooks])
+            self.children = []
+            twins = [linker.twin(hook, self.children, within=HOOK) for hook in hooks]
+            self._hooks = (hooks, [self.twin.register_hook(hook) for hook in twins])
 
 
-class ValueLink(Link):
-    """Any other tensor. One that an attribute holds is copied before every step if it is small, as a weight is."""
+class TensorLink(Link):
+    """Any other tensor. An edit through `.data` leaves its version as it was, so a small one's values count too."""
 
-    def __init__(self, source: Tensor, twin: Tensor, always: bool) -> None:
-        super().__init__(source, twin)
-        self._always = always
-        self._versions = (version(source), version(twin))
-        #: What the twin held before the step.
-        self._before: Tensor | None = twin.clone() if always else None
+    def __init__(self, source: Tensor, twin: Tensor, name: Any, by_value: bool) -> None:
+        super().__init__(source, twin, name)
+        self._by_value, self._versions = by_value, (version(source), version(twin))
+        #: Once a step has edited either in place: what the source held after the latest step.
+        self._after_step: Tensor | None = None
 
-    def changed(self) -> bool:
-        return self._always or self._versions != (version(self.source), version(self.twin))
-
-    def sync(self, mirror: "Mirror") -> None:
-        self.twin.data = self.source.detach().to(self.twin.device, copy=True)
-        self._versions = (version(self.source), version(self.twin))
-        self._before = self.twin.clone() if self._always else None
-
-    def collect(self, mirror: "Mirror") -> None:
-        """Take over the elements that only the follower has written, as in `self.scores[indices] = ...`."""
-        source, before = self.source, self._before
-        if (
-            before is None
-            or version(self.twin) == self._versions[1]
-            or not source.shape == self.twin.shape == before.shape
+    def follow(self, linker: Linker) -> None:
+        source, twin, before = self.source.detach(), self.twin, self._after_step
+        if version(self.source) != self._versions[0] or (
+            self._by_value and (before is None or before.shape != source.shape)
         ):
-            return
-        written, before = self.twin.detach().to(source.device), before.to(source.device)
-        untouched = (source == before) | (source.isnan() & before.isnan())
-        source.data.copy_(torch.where(untouched, written, source))
+            twin.data, self._after_step = source.to(twin.device, copy=True), None
+        elif before is not None and twin.shape == source.shape:  # on the device, so that the host does not wait
+            same = ((source == before) | (source.isnan() & before.isnan())).all()
+            twin.data = torch.where(same.to(twin.device), twin.detach(), source.to(twin.device))
+        self._versions = (version(self.source), version(twin))
+
+    def settle(self, linker: Linker) -> None:
+        versions = (version(self.source), version(self.twin))
+        if versions[1] != self._versions[1]:
+            linker.note_dropped(self.name)
+        if self._by_value and (versions != self._versions or self._after_step is not None):
+            self._after_step = self.source.detach().clone()
+        self._versions = versions
 
 
-class DictLink(Link):
-    #: "attributes" for an object's `__dict__`, the name of one of `nn.Module`'s own dicts, or "" for the user's.
-    role = ""
-    #: The class of the object whose attributes these are.
-    owner: type | None = None
+class _Access(NamedTuple):
+    """How to read an object's state as a value that can be compared, and how to give one object another's state."""
 
-    def __init__(self, source: Any, twin: Any) -> None:
-        super().__init__(source, twin)
-        self.seen: dict[Any, Any] = {}
-        self.given: dict[Any, Any] = {}
-        self._own: dict[Any, Any] = {}
-
-    def changed(self) -> bool:
-        return not (
-            alike([*self.source, *self.source.values()], [*self.seen, *self.seen.values()])
-            and alike(list(self.twin.values()), list(self.given.values()))
-        )
-
-    def sync(self, mirror: "Mirror") -> None:
-        children: list[Link] = []
-        fresh = {}
-        for key, value in self.source.items():
-            if self.role == "attributes" and key in NOT_COPIED:
-                fresh[key] = self.twin.get(key)
-            elif key in self._own and self._own[key] is value and key in self.twin:
-                fresh[key] = self.twin[key]
-            else:
-                role = key if self.role == "attributes" and key in OWN_ATTRIBUTES else ""
-                fresh[mirror.twin(key, children)] = mirror.twin(value, children, role, within=self.role)
-        self.twin.clear()
-        self.twin.update(fresh)
-        self.children, self.seen, self.given = children, dict(self.source), fresh
-
-    def collect(self, mirror: "Mirror") -> None:
-        for key, value in self.twin.items():
-            if isinstance(value, nn.Module) and value is not self.given.get(key) and _has_counted(value):
-                raise RuntimeError(
-                    f"Your step creates the metric {key!r}, and DP cannot join the ones that its replicas have each"
-                    " made. Create it in `__init__`, in `setup`, or in a hook such as `on_validation_batch_start`."
-                )
-        if self.role not in ("", "attributes"):
-            return
-        self._own = {key: value for key, value in self._own.items() if self.source.get(key) is value}
-        for key, value in self.twin.items():
-            given = self.given.get(key, _ABSENT)
-            if given is value or isinstance(key, Tensor) or (self.role and key in NOT_COPIED):
-                continue
-            theirs = self.source.get(key, _ABSENT)
-            if theirs is self.seen.get(key, _ABSENT):
-                if not (self.role and (key.startswith("_") or callable(value))):
-                    self.source[key] = mirror.brought_home(value)
-            elif given is _ABSENT and isinstance(value, list | dict):
-                if not isinstance(getattr(self.owner, str(key), None), cached_property):
-                    _merge(theirs, mirror.brought_home(value))
-            elif type(value) is type(theirs) is type(given) is list and alike(value[: len(given)][-1:], given[-1:]):
-                theirs.extend(mirror.brought_home(value[len(given) :]))  # as in `self.kept = self.kept + [...]`
-            else:
-                if isinstance(value, Tensor | tuple):
-                    self._own[key] = theirs  # both steps assigned it, as with a recurrent state: each keeps its own
-                if self.role and _may_add_up(given, value):
-                    mirror.overruled.append(key)
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any]
 
 
-def _may_add_up(before: Any, value: Any) -> bool:
-    """A number, or a tensor that has grown. The latter may just as well be a recurrent state, so it is not joined."""
-    if not isinstance(value, Tensor):
-        return type(value) in (int, float)
-    return not value.dim() or (isinstance(before, Tensor) and value.numel() > before.numel())
+#: The classes whose state is hidden from Python's attributes.
+STATEFUL: dict[type, _Access] = {
+    torch.Generator: _Access(lambda g: g.get_state().numpy().tobytes(), lambda to, g: to.set_state(g.get_state())),
+    random.Random: _Access(random.Random.getstate, lambda to, g: to.setstate(g.getstate())),
+    np.random.Generator: _Access(
+        lambda g: pickle.dumps(g.bit_generator.state),
+        lambda to, g: setattr(to.bit_generator, "state", g.bit_generator.state),
+    ),
+    np.random.RandomState: _Access(
+        lambda g: pickle.dumps(g.get_state(legacy=False)), lambda to, g: to.set_state(g.get_state(legacy=False))
+    ),
+    np.ndarray: _Access(np.ndarray.tobytes, np.copyto),
+    set: _Access(frozenset, lambda to, items: (to.intersection_update(items), to.update(items))),
+}
 
 
-def _has_counted(module: nn.Module) -> bool:
-    return any(getattr(metric, "update_called", False) for metric in metrics_in([module]))
+class StateLink(Link):
+    """A random generator, an array or a set."""
+
+    def __init__(self, source: Any, name: Any, device: torch.device | None = None) -> None:
+        """`device` is where a `torch.Generator`'s twin belongs."""
+        self._read, self._write = STATEFUL[type(source)]
+        twin = torch.Generator(device) if device else copy.deepcopy(source) if type(source) is not set else set()
+        super().__init__(source, twin, name)
+        self._write(twin, source)
+        self._seen = self._read(source)
+
+    def follow(self, linker: Linker) -> None:
+        if (state := self._read(self.source)) != self._seen:
+            self._write(self.twin, self.source)
+            self._seen = state
+
+    def settle(self, linker: Linker) -> None:
+        before, self._seen = self._seen, self._read(self.source)
+        if isinstance(self.source, np.ndarray | set) and self._read(self.twin) not in (before, self._seen):
+            linker.note_dropped(self.name)
 
 
-def _merge(theirs: Any, own: Any) -> None:
-    """Join two containers that the primary and a follower have each made in this step."""
-    if isinstance(theirs, list) and isinstance(own, list):
-        # One that lists the module's own parts has been built to be kept, and collects nothing.
-        if not any(isinstance(leaf, nn.Parameter | nn.Module) for leaf in tree_flatten(own[:1])[0]):
-            theirs.extend(own)
-    elif isinstance(theirs, dict) and isinstance(own, dict):
-        for key, value in own.items():
-            if key in theirs:
-                _merge(theirs[key], value)
-            elif not isinstance(key, Tensor):
-                theirs[key] = value
+class HookLink(Link):
+    """A hook that is a function. Its twin captures the twins of what it captures, so that a mask is on the replica's
+    device, and what the hook stores on `self` is stored on that replica."""
 
-
-class ListLink(Link):
-    def __init__(self, source: Any, twin: Any) -> None:
-        super().__init__(source, twin)
-        self._length = 0
+    def __init__(self, source: types.FunctionType) -> None:
+        cells = tuple(types.CellType() for _ in source.__closure__ or ())
+        super().__init__(source, types.FunctionType(source.__code__, source.__globals__, source.__name__, None, cells))
         self._seen: list[Any] = []
-        self._given: list[Any] = []
 
-    @staticmethod
-    def _ends(items: list[Any]) -> list[Any]:
-        return items[:MOST_ITEMS] + items[-1:]
-
-    def changed(self) -> bool:
-        if not len(self.source) == len(self.twin) == self._length:
-            return True
-        return not (alike(self._ends(self.source), self._seen) and alike(self._ends(self.twin), self._given))
-
-    def sync(self, mirror: "Mirror") -> None:
-        source, twin, length = self.source, self.twin, self._length
-        if 0 < length <= min(len(source), len(twin)) and source[length - 1] is self._seen[-1]:
-            twin[length:] = source[length:]
-        else:
-            twin[:] = source
-        head = len(source) if source and isinstance(source[0], nn.Module | nn.Parameter) else MOST_ITEMS
-        children: list[Link] = []
-        twin[:head] = [mirror.twin(item, children) for item in source[:head]]
-        self.children, self._length = children, len(source)
-        self._seen, self._given = self._ends(source), self._ends(twin)
-
-    def collect(self, mirror: "Mirror") -> None:
-        if len(self.twin) > self._length:
-            self.source.extend(mirror.brought_home(self.twin[self._length :]))
-            del self.twin[self._length :]
+    def follow(self, linker: Linker) -> None:
+        source, twin, filled = self.source, self.twin, []
+        for theirs, own in zip(source.__closure__ or (), twin.__closure__ or ()):
+            with suppress(ValueError):  # the variable has no value yet
+                filled.append((own, theirs.cell_contents))
+        if not alike(captured := [source.__defaults__, source.__kwdefaults__, *(x for _, x in filled)], self._seen):
+            self._seen, links = captured, []  # type: ignore[var-annotated]
+            twin.__defaults__, twin.__kwdefaults__, *values = (linker.twin(x, links, within=HOOK) for x in captured)
+            for (cell, _), value in zip(filled, values):
+                cell.cell_contents = value
+            self.children = links
 
 
 class WholeLink(Link):
     """A metric or a scripted module, whose insides are its own business."""
 
-    def changed(self) -> bool:
-        return self.source.training != self.twin.training
-
-    def sync(self, mirror: "Mirror") -> None:
-        for source, twin in zip(self.source.modules(), self.twin.modules()):
-            twin.training = source.training
+    def follow(self, linker: Linker) -> None:
+        if self.source.training != self.twin.training:
+            for source, twin in zip(self.source.modules(), self.twin.modules()):
+                twin.training = source.training

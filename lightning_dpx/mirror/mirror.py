@@ -1,175 +1,228 @@
-"""A follower's copy of the user's module, kept in step with it.
+"""A copy of the user's module for another replica.
+
+A replica's Python state is its own, as a DDP rank's is. It starts as a copy, and follows what is changed outside a
+step. Of what its steps change, only the items that they append to lists reach the original.
 
 `deepcopy` would copy too much (datasets, loggers), fail on too much (`weight_norm`, locks), and say nothing of later
-changes. A mirror instead links each module, container and tensor to its twin, and shares everything else.
+changes. So each module, container and tensor is linked to its twin, and all else is shared.
 """
 
 import copy
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_dpx._private.autograd import copy_all, version
+from lightning_dpx._private.autograd import version
 from lightning_dpx._private.metrics import METRICS, clone
-from lightning_dpx._private.modules import BUFFERS, HOOKS
-from lightning_dpx.gradients.flat import moved
-from lightning_dpx.mirror.kinds import ATOMS, DICTS, is_copied_dict, is_copied_object, is_plain
-from lightning_dpx.mirror.links import MOST_ITEMS, DictLink, Link, ListLink, ValueLink, WeightLink, WholeLink, alike
-from lightning_dpx.nested import mapped
-
-# A larger tensor is copied only when its version changes. If it is not on the module's device, it is shared.
-_MOST_STRAY_BYTES = 1 << 20
+from lightning_dpx._private.modules import BUFFERS, HOOKS, OWN_ATTRIBUTES, parameter_like
+from lightning_dpx.gradients.flat import copy_across
+from lightning_dpx.mirror.containers import DequeLink, DictLink, ListLink, RecordingDeque
+from lightning_dpx.mirror.kinds import (
+    ATOMS,
+    DICTS,
+    MOST_BYTES,
+    MOST_ITEMS,
+    holds_tensors,
+    is_copied_dict,
+    is_copied_object,
+    is_frozen_dataclass,
+    is_plain,
+)
+from lightning_dpx.mirror.links import (
+    HOOK,
+    STATEFUL,
+    HookLink,
+    Link,
+    StateLink,
+    TensorLink,
+    WeightLink,
+    WholeLink,
+    alike,
+)
+from lightning_dpx.nested import mapped, moved
 
 
 class Mirror:
+    """Keeps `root`, a copy of a module on `device`, in step with the original, which is on `root_device`."""
+
     def __init__(
         self,
-        root: Any,
-        home: torch.device,
+        module: Any,
+        root_device: torch.device,
         device: torch.device,
-        shared: tuple[type, ...] = (),
         stand_in: Callable[[Any], Any] = lambda value: None,
     ) -> None:
-        """Objects of the `shared` types are never copied, nor are those that `stand_in` returns something for."""
-        self._home, self.device, self._shared, self._stand_in = home, device, shared, stand_in
-        #: The attributes that both steps had assigned a number or a larger tensor to, at the latest `collect`.
-        self.overruled: list[str] = []
+        """An object that `stand_in` returns something for is replaced by that."""
+        self._root_device, self.device, self._stand_in = root_device, device, stand_in
+        #: What the latest step has written that may be a result and stays on this replica, and whether it surely is.
+        self.dropped: dict[str, bool] = {}
         self._links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self._roots: list[Link] = []
         #: Dicts that have never changed are checked together, in one sweep. All else is checked link by link.
         self._cold: list[DictLink] = []
-        self._hot: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._hot: weakref.WeakSet[Link] = weakref.WeakSet()
         self._weights: list[WeightLink] | None = None
-        with torch.inference_mode(False), torch.no_grad():
-            self.root = self.twin(root, self._roots)
-            for part in self.root.modules() if isinstance(self.root, nn.Module) else ():
-                if isinstance(part, nn.RNNBase):
+        self.root = self.twin_of(module)
+        for part in self.root.modules():
+            if isinstance(part, nn.RNNBase):
+                with torch.inference_mode(False):
                     part.flatten_parameters()
         self._cold = [link for link in self._hot if isinstance(link, DictLink)]
         self._hot -= set(self._cold)
         self._freeze()
 
+    # Making twins
+
     def twin_of(self, value: Any) -> Any:
-        """The twin of an object that the mirror may not have met yet. It is kept from now on."""
+        """The twin of an object that may not have been met yet. It is kept from now on."""
         link = self._links.get(id(value))
         with torch.inference_mode(False), torch.no_grad():
             return self.twin(value, self._roots) if link is None else link.twin
 
-    def wholes(self) -> list[tuple[nn.Module, nn.Module]]:
-        return [(link.source, link.twin) for link in self._hot if isinstance(link, WholeLink)]
-
-    def twin(self, value: Any, children: list[Link], role: str = "", within: str = "") -> Any:
-        """What stands for `value` in the copy. `children` gets the links that this depends on."""
+    def twin(self, value: Any, links: list[Link], name: Any = "", within: str = "") -> Any:
+        """What stands for `value` in the copy. `links` gets the links that this depends on."""
         kind = type(value)
         if kind in ATOMS:
             return value
         if kind is torch.device:
-            return self.device if value == self._home else value
+            return self.device if value == self._root_device else value
         if kind in weakref.ProxyTypes:
             with suppress(ReferenceError):
                 if isinstance(value, nn.Module):
-                    return weakref.proxy(self.twin(value.train.__self__, children))  # type: ignore[attr-defined]
+                    return weakref.proxy(self.twin(value.train.__self__, links))  # type: ignore[attr-defined]
             return value
         if (link := self._links.get(id(value))) is None:
-            if isinstance(value, tuple):
-                items = [self.twin(item, children) for item in value] if len(value) <= MOST_ITEMS else value
-                if all(map(is_, items, value)):
-                    return value
-                return kind(*items) if hasattr(kind, "_fields") else kind(items)
-            if callable(value) and (rebound := self._rebound(value, children, is_hook=within in HOOKS)) is not None:
-                return rebound
-            link = self._link(value, role, within)
-        children.append(link)
+            within = HOOK if within in HOOKS else within
+            if (rebuilt := self._rebuilt(value, links, name, within)) is not None:
+                return rebuilt
+            link = self._link(value, name, within)
+        links.append(link)
         return link.twin
 
-    def _rebound(self, value: Any, children: list[Link], is_hook: bool) -> Any:
+    def _rebuilt(self, value: Any, links: list[Link], name: Any, within: str) -> Any:
+        """The twin of something that cannot change, and so needs no link of its own."""
+        if isinstance(value, tuple):
+            copied = len(value) <= MOST_ITEMS or holds_tensors(value)
+            items = [self.twin(item, links, name) for item in value] if copied else value
+            if alike(items, value):
+                return value
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if is_frozen_dataclass(value) and not hasattr(value, "__dict__"):
+            return mapped(value, (Tensor, nn.Module), lambda part: self.twin(part, links, name))
         if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, self.twin(value.__self__, children))
+            return types.MethodType(value.__func__, self.twin(value.__self__, links))
         if isinstance(value, weakref.ref):
             target = value()
-            return weakref.ref(self.twin(target, children)) if isinstance(target, Tensor | nn.Module) else value
+            return weakref.ref(self.twin(target, links)) if isinstance(target, Tensor | nn.Module) else value
         if type(value) is partial:
-            keywords = {key: self.twin(item, children) for key, item in value.keywords.items()}
-            return partial(self.twin(value.func, children), *self.twin(value.args, children), **keywords)
-        if is_hook and isinstance(value, types.FunctionType) and value.__closure__:
-            # A hook that stores activations on `self` has to store each replica's on that replica.
-            cells = tuple(types.CellType(self.twin(cell.cell_contents, children)) for cell in value.__closure__)
-            hook = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
-            hook.__kwdefaults__ = value.__kwdefaults__
-            return hook
+            keywords = {key: self.twin(item, links) for key, item in value.keywords.items()}
+            return partial(self.twin(value.func, links, name, within), *self.twin(value.args, links), **keywords)
         return None
 
-    def _link(self, value: Any, role: str, within: str) -> Link:
-        link: Any
+    def _link(self, value: Any, name: Any, within: str) -> Link:
+        kind, own_dict = type(value), within == "attributes" and name in OWN_ATTRIBUTES
         if isinstance(value, Tensor):
-            return self._link_tensor(value, within)
+            return self._link_tensor(value, name, within)
         if isinstance(value, (*METRICS, torch.jit.ScriptModule)):
             return self._link_whole(value)
-        if type(value) is list:
-            link = ListLink(value, [])
-        elif type(value) in DICTS and (role or is_copied_dict(value)):
-            link = DictLink(value, copy.copy(value))
-            link.role = role
-        elif (stand_in := self._stand_in(value)) is not None:
-            link = self._links[id(value)] = Link(value, stand_in)
-            return link
-        elif is_copied_object(value, self._shared, is_hook=within in HOOKS):
-            twin = object.__new__(type(value)) if is_plain(value) else copy.copy(value)
-            owner = self._links[id(value)] = Link(value, twin)
-            link = DictLink(vars(value), vars(twin))
-            link.role, link.owner = "attributes", type(value)
-            owner.children.append(link)
-            self._hot.add(link)
-            link.sync(self)
-            return owner
-        else:
-            link = self._links[id(value)] = Link(value, value)
-            return link
-        self._links[id(value)] = link
-        self._hot.add(link)
-        link.sync(self)
+        if kind is list:
+            return self._add(ListLink(value, [], name))
+        if kind is deque:
+            return self._add(DequeLink(value, RecordingDeque(maxlen=value.maxlen), name))
+        if kind in DICTS and (own_dict or is_copied_dict(value)):
+            (twin := copy.copy(value)).clear()
+            return self._add(DictLink(value, twin, name, name if own_dict else ""))
+        if isinstance(value, np.ndarray) and (
+            kind is not np.ndarray or value.nbytes > MOST_BYTES or value.dtype.hasobject
+        ):
+            (view := value.view()).flags.writeable = False
+            return self._add(Link(value, view))
+        if kind in STATEFUL and not own_dict and (kind is not set or len(value) <= MOST_ITEMS):
+            return self._add(StateLink(value, name, self.twin(value.device, []) if kind is torch.Generator else None))
+        if kind is types.FunctionType and within == HOOK:
+            return self._add(HookLink(value))
+        if (stand_in := self._stand_in(value)) is not None:
+            return self._add(Link(value, stand_in))
+        if not is_copied_object(value, is_hook=within == HOOK):
+            return self._add(Link(value, value))
+        link = self._add(Link(value, object.__new__(kind) if is_plain(value) else copy.copy(value)))
+        link.children.append(self._add(DictLink(vars(value), vars(link.twin), name, "attributes", kind)))
         return link
 
-    def _link_tensor(self, value: Tensor, within: str) -> Link:
-        link: Link
-        is_weight = isinstance(value, nn.Parameter) or within == BUFFERS
-        at_home = value.device == self._home
-        if not is_weight and (value.layout != torch.strided or (not at_home and value.nbytes > _MOST_STRAY_BYTES)):
-            link = Link(value, value.to(self.device) if at_home else value)
-        else:
-            twin = value.detach().to(self.device if at_home else value.device, copy=True)
-            if isinstance(value, nn.Parameter):
-                twin = nn.Parameter(twin, value.requires_grad)
-                vars(twin).update(vars(value))
-            if is_weight or (value.is_leaf and value.requires_grad):
-                link, self._weights = WeightLink(value, twin), None
-            else:
-                always = within == "attributes" and value.is_leaf and value.nbytes <= _MOST_STRAY_BYTES
-                link = ValueLink(value, twin, always)
-                self._hot.add(link)
-        self._links[id(value)] = link
+    def _add(self, link: Link, follow: bool = True) -> Link:
+        self._links[id(link.source)] = link
+        if type(link) is WeightLink:
+            self._weights = None
+        elif type(link) is not Link:
+            self._hot.add(link)
+            if follow:
+                link.follow(self)
         return link
+
+    def _link_tensor(self, value: Tensor, name: Any, within: str) -> Link:
+        twin = value.detach().to(self.twin(value.device, []), copy=True)
+        if isinstance(value, nn.Parameter):
+            return self._add(WeightLink(value, parameter_like(value, twin)))
+        if within == BUFFERS or (value.is_leaf and value.requires_grad):
+            return self._add(WeightLink(value, twin))
+        by_value = within in ("attributes", HOOK) and value.layout == torch.strided and value.nbytes <= MOST_BYTES
+        return self._add(TensorLink(value, twin, name, by_value and value.is_leaf), follow=False)
 
     def _link_whole(self, value: nn.Module) -> Link:
-        link = self._links[id(value)] = WholeLink(value, clone(value))
-        if getattr(value, "device", self._home) == self._home:
+        link = self._add(WholeLink(value, clone(value)))
+        if getattr(value, "device", self._root_device) == self._root_device:
             link.twin.to(self.device)
-        pairs = zip(chain(value.parameters(), value.buffers()), chain(link.twin.parameters(), link.twin.buffers()))
-        link.children = [self._links.setdefault(id(source), WeightLink(source, twin)) for source, twin in pairs]
-        link.children += [
-            self._links.setdefault(id(a), Link(a, b)) for a, b in zip(value.modules(), link.twin.modules())
-        ]
-        self._hot.add(link)
-        self._weights = None
+        weights = zip(chain(value.parameters(), value.buffers()), chain(link.twin.parameters(), link.twin.buffers()))
+        for cls, pairs in ((WeightLink, weights), (Link, zip(value.modules(), link.twin.modules()))):
+            link.children += [self._links.get(id(a)) or self._add(cls(a, b)) for a, b in pairs]
         return link
+
+    def pair(self, source: Any, twin: Any, links: list[Link], name: Any, *, was_empty: bool = False) -> None:
+        """Link what the original's step and this replica's have each made, so that a hook's edits of it are followed.
+
+        With `was_empty`, all that is in the twin's lists counts as appended.
+        """
+        link: Any = self._links.get(id(source))
+        if type(source) is not type(twin) or source is twin or type(source) in ATOMS:
+            return
+        if link is not None:
+            links.append(link)
+        elif isinstance(source, tuple):
+            for theirs, own in zip(source, twin):
+                self.pair(theirs, own, links, name)
+        elif isinstance(source, Tensor):
+            links.append(self._add(TensorLink(source, twin, name, by_value=False), follow=False))
+        elif type(source) is list:
+            links.append(link := self._add(ListLink(source, twin, name), follow=False))
+            (link.settle if was_empty else link.keep_own)(self)
+        elif type(source) in DICTS or (not isinstance(source, nn.Module) and is_copied_object(source, False)):
+            dicts = (source, twin, name) if type(source) in DICTS else (vars(source), vars(twin), name, "attributes")
+            links.append(link := self._add(DictLink(*dicts), follow=False))
+            link.given = {} if was_empty else dict.fromkeys(link.twin)
+            link.settle(self)
+
+    def to_root_device(self, value: Any) -> Any:
+        return moved(value, self.device, self._root_device)
+
+    def to_own_device(self, value: Any) -> Any:
+        return moved(value, self._root_device, self.device)
+
+    def note_dropped(self, name: Any, *, certain: bool = False) -> None:
+        self.dropped[name] = certain
+
+    def wholes(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(link.source, link.twin) for link in self._hot if isinstance(link, WholeLink)]
+
+    # Around a step
 
     def _freeze(self) -> None:
         self._sources, self._twins = [link.source for link in self._cold], [link.twin for link in self._cold]
@@ -183,26 +236,22 @@ class Mirror:
         self._freeze()
 
     def refresh_state(self) -> None:
-        """Bring over whatever has changed in the primary's attributes, and undo the follower's own changes."""
+        """Before a step: follow what has been changed in the original since the last one."""
         if not alike(_items(self._sources), self._seen):
             self._thaw()
         with torch.inference_mode(False), torch.no_grad():
-            for link in [link for link in self._hot if link.changed()]:
-                if isinstance(link, DictLink) and not link.role and len(link.source) > MOST_ITEMS >= len(link.seen):
-                    self._relink(link)
-                else:
-                    link.sync(self)
-                if isinstance(link, DictLink) and link.role == BUFFERS:
+            for link in list(self._hot):
+                if isinstance(link, DictLink) and link.role == BUFFERS and link.changed():
                     self._weights = None
+                link.follow(self)
 
-    def _relink(self, grown: DictLink) -> None:
-        """A dict has outgrown copying, so whatever holds it looks at it afresh."""
-        self._links.pop(id(grown.source), None)
-        self._hot.discard(grown)
-        for link in [*self._cold, *self._hot]:
-            if grown in link.children:
-                link.sync(self)
-        self._freeze()
+    def collect(self) -> None:
+        """After a step: append to the original's lists what it has appended to this replica's."""
+        if not (alike(_values(self._twins), self._given) and alike(_items(self._sources), self._seen)):
+            self._thaw()
+        self.dropped = {}
+        for link in list(self._hot):
+            link.settle(self)
 
     def _weight_links(self) -> list[WeightLink]:
         if self._weights is None:
@@ -228,23 +277,8 @@ class Mirror:
                 if only is None and twin.is_leaf and source.is_leaf:
                     twin.requires_grad = source.requires_grad
                     if source.requires_grad:
-                        link.follow_hooks()
-            copy_all(twins, moved(sources, twins))
-
-    def collect(self) -> None:
-        """Add to the primary's lists and dicts what the follower has added to its own."""
-        if not alike(_values(self._twins), self._given):
-            self._thaw()
-        self.overruled = []
-        for link in list(self._hot):
-            if isinstance(link, ListLink | ValueLink) or (isinstance(link, DictLink) and link.changed()):
-                link.collect(self)
-
-    def brought_home(self, value: Any) -> Any:
-        """`value`, with every tensor that is on the follower's device moved to the primary's."""
-        if self.device == self._home:
-            return value
-        return mapped(value, Tensor, lambda x: x.to(self._home) if x.device == self.device else x)
+                        link.follow_hooks(self)
+            copy_across(twins, sources)
 
 
 def _values(dicts: Iterable[dict[Any, Any]]) -> list[Any]:

@@ -84,6 +84,7 @@ class Mode:
         """Before the module's `setup` hook."""
         self.replica = self._make_replica()
         self.passes = self._make_passes(self.replica, self._make_reducer())
+        self.cleanup.callback(self.passes.track, [])
         self.cleanup.enter_context(loops.adapt(self.trainer, self, self.sharded))
         self._interception = self.cleanup.enter_context(Interception(route))
         self._parameter_watch = ParameterWatch(self.cleanup)

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_only, rank_zero_warn
 from torch import Tensor
 
 from lightning_dpx._private.metrics import Interceptor, set_step_value
@@ -17,7 +17,7 @@ from lightning_dpx.gradients.group import Alone
 from lightning_dpx.gradients.joints import Reach
 from lightning_dpx.gradients.passes import Passes
 from lightning_dpx.gradients.reducer import Reducer
-from lightning_dpx.gradients.replica import Claim, Replica, current, weights_of
+from lightning_dpx.gradients.replica import Claim, Replica, any_unread, current, weight_on_device, weights_of
 from lightning_dpx.gradients.team import Team, sharing_cores
 from lightning_dpx.gradients.threads import ThreadGroup
 from lightning_dpx.modes.follower import Follower
@@ -26,6 +26,25 @@ from lightning_dpx.patching import replaced
 from lightning_dpx.timing.timeline import phase
 
 T = TypeVar("T")
+
+
+class _RankOfThread(int):
+    """What `rank_zero_only` takes for the rank during a step: 0 on replica 0's thread alone."""
+
+    def __eq__(self, other: object) -> bool:
+        return self._rank() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self._rank() != other
+
+    def __gt__(self, other: int) -> bool:
+        return self._rank() > other
+
+    __hash__ = int.__hash__
+
+    @staticmethod
+    def _rank() -> int:
+        return current.replica.group.rank if current.replica else 0
 
 
 class Crew:
@@ -61,11 +80,10 @@ class Crew:
         cleanup.callback(self.team.close)
         self._warned_of: set[str] = set()
         self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}
-        if len(set(devices)) < len(devices):
-            cleanup.enter_context(replaced(torch, "get_rng_state", self._alone_with(torch.get_rng_state)))
+        cleanup.enter_context(replaced(torch, "get_rng_state", self._alone_with(torch.get_rng_state)))
 
     def _alone_with(self, get_rng_state: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Activation checkpointing rewinds the generator to repeat a block's dropout. Replicas that share a generator
+        """Activation checkpointing rewinds the CPU's generator to repeat a block's draws. Other replicas
         would draw from it in between, so from the first checkpoint on they take turns."""
 
         def get() -> Tensor:
@@ -97,10 +115,12 @@ class Crew:
 
         def work(rank: int) -> T:
             current.replica = self.passes[rank].replica
-            return job(rank)
+            with self.followers[rank - 1].on_device() if rank else nullcontext():
+                return job(rank)
 
         try:
-            return self.team.run(work, len(counts))
+            with replaced(rank_zero_only, "rank", _RankOfThread()):
+                return self.team.run(work, len(counts))
         finally:
             for passes, (group, own_counts, reducing, driver) in zip(self.passes, before):
                 passes.replica.group, passes.replica.counts = group, own_counts
@@ -145,12 +165,12 @@ class Crew:
         """Bring the followers' appends and metric updates to the user's module, in replica order."""
         for follower in self.followers[: len(counts) - 1]:
             follower.mirror.collect()
-            for name in follower.mirror.overruled if evaluating else ():
-                if name not in self._warned_of:
+            for name, certain in follower.mirror.dropped.items():
+                if (evaluating or certain) and name not in self._warned_of:
                     self._warned_of.add(name)
                     rank_zero_warn(
-                        f"Your step assigns `self.{name}`, and in DP only the first replica's value is kept. If it adds"
-                        " up over samples, use `self.log`, a torchmetrics metric or a list instead."
+                        f"Your step writes to `self.{name}`, and in DP only the first replica's value is kept. If it"
+                        " collects results, append them to a list, or use `self.log`, a metric or `gather`."
                     )
         self._replay_metrics(counts)
 
@@ -176,7 +196,10 @@ class Crew:
             Claim(0 if loss is None else samples, passes.replica.items)
             for passes, samples, loss in zip(self.passes, counts, losses)
         ]
-        weights = [weight for weight, loss in zip(weights_of(claims, primary.summed), losses) if loss is not None]
+        weights: list[Any] = weights_of(claims, primary.summed)
+        if any_unread(claims):
+            weights = [weight_on_device(p.replica, c).to(primary.replica.device) for p, c in zip(self.passes, claims)]
+        weights = [weight for weight, loss in zip(weights, losses) if loss is not None]
         values = [
             x.detach().to(primary.replica.device) if isinstance(x, Tensor) else x for x in losses if x is not None
         ]

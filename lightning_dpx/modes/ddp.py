@@ -1,8 +1,8 @@
 """DDP: a process for each device."""
 
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,7 +24,8 @@ from lightning_dpx.gradients import drift
 from lightning_dpx.gradients.compression import COMPRESSORS
 from lightning_dpx.gradients.processes import ProcessGroup
 from lightning_dpx.gradients.reducer import Reducer
-from lightning_dpx.gradients.replica import Claim, Replica, weights_of
+from lightning_dpx.gradients.replica import Claim, Replica, all_gather_weights, any_unread, weights_of
+from lightning_dpx.gradients.window import Number
 from lightning_dpx.modes import lifeline, metric_sync
 from lightning_dpx.modes.base import Closure
 from lightning_dpx.modes.buffers import Buffers
@@ -197,7 +198,7 @@ class DDP(Replicated):
         )
         return self.journal.pack(), changed, self.streams.shared_checksum(), tuple(flags)
 
-    def unpack(self, parcels: list[Any], weights: list[float]) -> None:
+    def unpack(self, parcels: list[Any], weights: Sequence[Number]) -> None:
         assert self._buffers is not None
         logs, changed, checksums, flags = zip(*parcels)
         anyone = Flags(*map(any, zip(*flags)))
@@ -219,11 +220,12 @@ class DDP(Replicated):
 
     def _confer(self, doing: str) -> None:
         """A header with no gradients."""
-        claims, parcels = zip(*self.world.meet(doing, (tuple(self.replica.claim), self.pack())))
-        uniform = len({items is None for _, items in claims}) == 1
-        weights = weights_of(
-            [Claim(samples, items if uniform else None) for samples, items in claims], self.passes.summed
-        )
+        said, parcels = zip(*self.world.meet(doing, (tuple(self.replica.claim), self.pack())))
+        uniform = len({items is None for _, items in said}) == 1
+        claims = [Claim(samples, items if uniform else None) for samples, items in said]
+        weights: Sequence[Number] = weights_of(claims, self.passes.summed)
+        if any_unread(claims):
+            weights = all_gather_weights(self.replica, self.world, claims[self.world.rank]).unbind()
         self.unpack(list(parcels), weights)
 
     # Batches
@@ -306,7 +308,9 @@ class DDP(Replicated):
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.streams.switch(own=True)
         if name == "training_step":
-            output = super().step(name, args, kwargs)
+            # A graph that has been split cannot be differentiated twice.
+            with nullcontext() if self.second_order else self.passes.reducer.splitting_compiled_graphs():
+                output = super().step(name, args, kwargs)
             return output if self.passes.automatic else self.with_global_loss(output)
         group = self.replica.group
         assert isinstance(group, ProcessGroup)

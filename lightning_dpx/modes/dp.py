@@ -1,19 +1,18 @@
 """DP: one process, and a thread for each device."""
 
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_dpx._private import trainer as inside
 from lightning_dpx._private.autograd import EngineCall, has_accumulation_hooks, version
 from lightning_dpx.batching.randomness import derived_seed, generator_of
 from lightning_dpx.batching.seat import Seat
-from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients import drift
 from lightning_dpx.gradients.replica import Replica, current
 from lightning_dpx.gradients.window import take_gradients
@@ -24,7 +23,8 @@ from lightning_dpx.modes.follower import SchedulerView
 from lightning_dpx.modes.journal import ThreadJournal
 from lightning_dpx.modes.replicated import Replicated, loss_of, with_value
 from lightning_dpx.modes.updates import Updates
-from lightning_dpx.nested import mapped
+from lightning_dpx.nested import leaves, mapped, moved
+from lightning_dpx.patching import replaced
 from lightning_dpx.timing.timeline import Timeline, phase
 
 T = TypeVar("T")
@@ -40,13 +40,24 @@ class DP(Replicated):
         self.journal = ThreadJournal()
         self._crew: Crew | None = None
         self._scattered = self._hooks_may_edit = False
+        #: Whether evaluation's batch hooks read the batch before the step; the outputs; the batch after the step.
+        self._start_reads_batch = self._end_reads_outputs = self._end_reads_batch = False
         self._versions: list[int] | None = None
         self._batch_before_hooks: Any = None
         self._losses: list[Tensor | None] = []
         self._returned_loss: Tensor | None = None
+        self.cleanup.callback(self._free_replicas)
         super().open()
         self.replica.hooks_run_everywhere = False
         self._updates = Updates(lambda: self.crew, self.passes, lambda: self.strategy.all_optimizers)
+
+    def _free_replicas(self) -> None:
+        """Before Lightning empties the allocator's cache. Replicas are full of reference cycles."""
+        crew, self._crew = self._crew, None
+        if crew is not None and len(set(self.devices)) > 1:
+            del crew
+            self.batches, self.outputs, self._losses = [], [], []
+            gc.collect()
 
     def start(self) -> None:
         super().start()
@@ -56,10 +67,23 @@ class DP(Replicated):
         self._gradient_hooks = hooks = set(filter(self._user_has, hook_guard.HOOKS if self.fitting else ()))
         self._updates.hooked = "on_before_optimizer_step" in hooks
         if hooks:
-            self.cleanup.enter_context(inside.around_hooks(hooks, partial(hook_guard.watching, self.passes)))
+            self.cleanup.enter_context(
+                inside.around_hooks(hooks, lambda hook, _: hook_guard.watching(self.passes, hook))
+            )
+        for hook, shards in hook_guard.BATCH_HOOKS.items() if self.fitting else ():
+            if self._user_has(hook) and any(inside.hook_reads(self.trainer, hook, k) for k in range(shards)):
+                self.cleanup.enter_context(inside.around_hooks([hook], self._watching_logs))
         if self.fitting and self._user_has("optimizer_step"):
-            driving = inside.around_hooks(["optimizer_step"], lambda _: self._updates.driving(self.counts))
+            driving = inside.around_hooks(["optimizer_step"], lambda *_: self._updates.driving(self.counts))
             self.cleanup.enter_context(driving)
+
+    @contextmanager
+    def _watching_logs(self, hook: str, arguments: tuple[Any, ...]) -> Iterator[None]:
+        if len(self.batches) < 2:
+            yield
+            return
+        with hook_guard.ShardTracker(hook, arguments) as tracker, replaced(self.journal, "vet", tracker.vet):
+            yield
 
     @property
     def crew(self) -> Crew:
@@ -109,7 +133,10 @@ class DP(Replicated):
 
     def begin_evaluation(self) -> None:
         stage = "predict" if self.trainer.predicting else "test" if self.trainer.testing else "validation"
-        self._versions, self._hooks_may_edit = None, self._user_has(f"on_{stage}_batch_start")
+        start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+        self._versions, self._hooks_may_edit = None, self._user_has(start) or self._user_has(end)
+        self._start_reads_batch = inside.hook_reads(self.trainer, start, 0)
+        self._end_reads_outputs, self._end_reads_batch = (inside.hook_reads(self.trainer, end, k) for k in (0, 1))
 
     def begin_batch(self, tree: Any) -> list[Any]:
         batches = super().begin_batch(tree)
@@ -121,7 +148,16 @@ class DP(Replicated):
         self._batch_before_hooks, self._losses, self._returned_loss = None, [], None
         super().end_batch()
 
-    def scatter(self, dataloader_idx: int) -> list[Any]:
+    def shards_for_hooks(self, first: Any, dataloader_idx: int) -> list[Any]:
+        self._scatter(dataloader_idx)
+        if self._start_reads_batch:  # the hooks run on the user's module, and may edit what they get
+            self.batches[1:] = map(self._to_root_device, self.batches[1:])
+        return [first, *self.batches[1:]]
+
+    def for_end_hooks(self, shard: T) -> T:
+        return self._to_root_device(shard) if self._end_reads_batch else shard
+
+    def _scatter(self, dataloader_idx: int) -> None:
         crew, hooked = self.crew, inside.overrides_transfer(self.trainer)
         if hooked:
             self._refresh()
@@ -134,11 +170,10 @@ class DP(Replicated):
             if hooked:
                 crew.collect(self._active)
         self._scattered = True
-        return self.batches[1:]
 
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and self.batches and not self._scattered:
-            self.scatter(0)
+            self._scatter(0)
             if self._hooks_see_batch:
                 self._batch_before_hooks = _imprint(batch)
 
@@ -153,10 +188,10 @@ class DP(Replicated):
                 " edit in `on_after_batch_transfer`, which runs for every shard."
             )
 
-    def brought_home(self, value: T) -> T:
+    def _to_root_device(self, value: T) -> T:
         if len(set(self.devices)) == 1:
             return value
-        return mapped(value, inside.Movable, partial(move_data_to_device, device=self.device))
+        return mapped(value, Tensor, lambda tensor: tensor.to(self.device) if tensor.is_cuda else tensor)
 
     # Steps
 
@@ -199,6 +234,8 @@ class DP(Replicated):
 
         def work(rank: int) -> Any:
             own = (self.batches[rank], *args[1:]) if rank else args
+            if rank and self._start_reads_batch and not training:
+                own = (moved(own[0], self.device, self.devices[rank]), *own[1:])
             if name == "predict_step" and len(args) > 1:
                 own = (own[0], args[1] + rank, *args[2:])
             with (
@@ -222,7 +259,7 @@ class DP(Replicated):
                 self.journal.close(self.module, self.device)
         self._end_step(name, outputs)
         if not training:
-            self.outputs = [outputs[0], *map(self.brought_home, outputs[1:])]
+            self.outputs = [outputs[0], *map(self._to_root_device, outputs[1:])] if self._end_reads_outputs else outputs
             return outputs[0]
         with phase["gather"]:
             return self._merged(outputs, keep_graph=not manual)
@@ -231,7 +268,7 @@ class DP(Replicated):
         """The first replica's output, with the global loss in place of its own."""
         losses = [loss_of(output) for output in outputs]
         first = next((k for k, output in enumerate(outputs) if output is not None), 0)
-        output = outputs[first] if not first else self.brought_home(outputs[first])
+        output = outputs[first] if not first else self._to_root_device(outputs[first])
         if (own := losses[first]) is None or not (keep_graph or own.numel() == 1):
             return output
         loss = self.crew.global_loss(losses, self.counts).clone()
@@ -297,6 +334,8 @@ class DP(Replicated):
 
         with phase["scatter"]:
             crew.run(work, self.counts, gradients_to_all=False)
+        with phase["gather"]:
+            crew.collect(self._active)
 
     def end_closure(self, loss: Any) -> Any:
         if self.passes.automatic and not self.passes.loop_pass_made:
@@ -337,5 +376,5 @@ class DP(Replicated):
 
 def _imprint(batch: Any) -> tuple[list[Any], list[tuple[int, int]]]:
     """The batch's parts, kept alive so that their ids stay theirs, and what any edit would change."""
-    parts = leaves(batch)
+    parts = list(leaves(batch))
     return parts, [(id(part), version(part) if isinstance(part, Tensor) else 0) for part in parts]

@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.profilers import Profiler
 from torch import Tensor
 
 from lightning_dpx._private.autograd import copy_all
 from lightning_dpx._private.metrics import METRICS, Interceptor, adding_to_slot, step_value, windows_in
 from lightning_dpx.gradients.passes import Passes
+from lightning_dpx.gradients.replica import current
 from lightning_dpx.mirror import Mirror
 from lightning_dpx.modes.base import closure_among
 
-_NEVER_COPIED = (pl.Trainer, pl.LightningDataModule, pl.Callback, Logger, Profiler)
+
+class ForeignTensorError(RuntimeError):
+    """A replica has computed with a tensor that was not copied for it."""
 
 
 class Follower:
@@ -27,7 +28,7 @@ class Follower:
         """`stand_in` gives what replaces an optimizer or a scheduler, and `compute` answers a metric's `compute`."""
         self._compute = compute
         self.passes, self.replica, self.device = passes, passes.replica, passes.replica.device
-        self.mirror = Mirror(primary, primary.device, self.device, _NEVER_COPIED, stand_in)
+        self.mirror = Mirror(primary, primary.device, self.device, stand_in)
         self.module = self.replica.module = self.mirror.root
         #: Whether it has missed gradients that manual optimization may have kept, as by sitting out a step.
         self.stale = False
@@ -36,8 +37,31 @@ class Follower:
         self._metric_calls: list[tuple[Any, str, Any]] = []
         self._interceptor = Interceptor(self._record)
 
-    def on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """For the user's code that runs for this replica. Errors that come from its being a copy say so."""
+        before, current.device = current.device, self.device
+        try:
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                yield
+        except RuntimeError as error:
+            if "same device" not in str(error) or isinstance(error, ForeignTensorError):
+                raise
+            raise ForeignTensorError(
+                f"DP's replica on {self.device} met a tensor that is on another device. A replica gets its own copy of"
+                " what the LightningModule holds, but not of what a global, a closure, a callback or the DataModule"
+                ' holds. Make that tensor a buffer, move it with `.to(self.device)` in the step, or use `mode="ddp"`.'
+                f" torch said: {error}"
+            ) from error
+        except ValueError as error:
+            if "read-only" not in str(error):
+                raise
+            raise ValueError(
+                "Your step writes to a large NumPy array, which DP's replicas share and may only read. Append the"
+                ' values to a list and write them in a hook, or use `DPXStrategy(mode="ddp")`.'
+            ) from error
+        finally:
+            current.device = before
 
     def refresh(self, weights: bool = True) -> None:
         self.mirror.refresh_state()
@@ -93,7 +117,7 @@ class Follower:
             parts = [part for part in original.modules() if isinstance(part, METRICS[0]) and name == "forward"]
             for part in parts:
                 note_value(part, step_value(part), False)
-            args, kwargs = self.mirror.brought_home(call)
+            args, kwargs = self.mirror.to_root_device(call)
             with torch.no_grad(), ExitStack() as slots:
                 for window in windows_in(original.modules()):
                     slots.enter_context(adding_to_slot(window, age=to_come[id(twin)]))

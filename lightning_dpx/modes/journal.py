@@ -1,6 +1,6 @@
 """Making what replicas log add up to what one device would."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from lightning_dpx.gradients.group import Group
 from lightning_dpx.gradients.replica import current
 
 
-def combine(reduction: str, values: Sequence[Any], weights: Sequence[float]) -> Any:
+def combine(reduction: str, values: Sequence[Any], weights: Sequence[Any]) -> Any:
     """Reduce numbers, or tensors on one device. A value without weight is left out, even if it is NaN."""
+    if isinstance(weights[0], Tensor):  # `loss_weight`'s, which must stay on the device
+        return sum(torch.where(w > 0, _widened(value) * w, 0) for value, w in zip(values, weights)) / sum(weights)
     pairs = [(value, weight) for value, weight in zip(values, weights) if weight] or [(values[0], 1.0)]
     if len(pairs) == 1:
         return pairs[0][0]
@@ -54,6 +56,8 @@ class ThreadJournal(Journal):
     def __init__(self) -> None:
         super().__init__()
         self._kept: list[list[tuple[Results, Entry]]] = []
+        #: Raises if a hook must not log this.
+        self.vet: Callable[[Entry], None] = lambda entry: None
 
     def open(self, replicas: int) -> None:
         self._kept = [[] for _ in range(replicas)]
@@ -64,6 +68,7 @@ class ThreadJournal(Journal):
             rank = replica.group.rank
             self._kept[rank].append((results, self._weighed(entry, replica.counts[rank])))
         else:
+            self.vet(entry)
             results.store(self._weighed(entry, self.samples))
 
     def close(self, module: torch.nn.Module, device: torch.device) -> None:
@@ -80,7 +85,8 @@ class ThreadJournal(Journal):
                 results.store(first._replace(value=module.get_submodule(first.options["metric_attribute"])))
                 continue
             weights = [float(entry.batch_size or 0) for _, entry in call]
-            value = combine(first.reduction, [entry.value.to(device) for _, entry in call], weights)
+            home = device if any(entry.value.is_cuda for _, entry in call) else first.value.device
+            value = combine(first.reduction, [entry.value.to(home) for _, entry in call], weights)
             results.store(first._replace(value=value, batch_size=sum(entry.batch_size or 0 for _, entry in call)))
 
 
@@ -93,7 +99,6 @@ class ProcessJournal(Journal):
     def __init__(self, group: Group, module: torch.nn.Module, device: torch.device) -> None:
         super().__init__()
         self._group, self._module, self._device = group, module, device
-        self.on_host = device.type == "cpu"
         #: For each key: its entry, and whether its value covers all ranks rather than being rank 0's.
         self._entries: dict[str, tuple[Any, bool]] = {}
         self._unsent: dict[str | None, tuple[Tensor, float]] = {}
@@ -126,20 +131,20 @@ class ProcessJournal(Journal):
         return any(key is not None for key in unsent)
 
     def pack(self) -> list[tuple[Any, float | None, float]]:
-        """On CUDA only the keys go in the header, since reading a value would wait for the device."""
+        """A value on a GPU is left out of the header, since reading it would wait for the device."""
         self._sent, self._unsent = self._unsent, {}
         return [
             (
                 key and self._numbers.get(key, (key, self._entries[key][0])),
-                float(value) if self.on_host else None,
+                float(value) if value.is_cpu else None,
                 weight,
             )
             for key, (value, weight) in self._sent.items()
         ]
 
-    def unpack(self, results: Results, parcels: list[Any], loss_weights: list[float], summed: bool) -> bool:
+    def unpack(self, results: Results, parcels: list[Any], loss_weights: Sequence[Any], summed: bool) -> bool:
         """Set the step values from all ranks' parcels, and say whether there were any."""
-        table: dict[str | None, dict[int, tuple[Any, float]]] = {}
+        table: dict[str | None, dict[int, tuple[Any, Any]]] = {}
         for rank, parcel in enumerate(parcels):
             for name, value, weight in parcel:
                 if isinstance(name, tuple) and name[0] not in self._numbers:
@@ -149,14 +154,13 @@ class ProcessJournal(Journal):
                 table.setdefault(key, {})[rank] = (value, loss_weights[rank] if key is None else weight)
         labels = {key: None if key is None else self._labels[self._numbers[key]][1] for key in table}
         ways = {key: label[2]["reduce_fx"] if label else "sum" if summed else "mean" for key, label in labels.items()}
-        if table and not self.on_host:
-            merged = self._merge_on_device(table, ways)
-        else:
-            merged = [combine(ways[key], *zip(*cells.values())) for key, cells in table.items()]
-        for (key, label), number in zip(labels.items(), merged):
+        on_device = {key: cells for key, cells in table.items() if any(map(_is_on_device, cells.values()))}
+        merged = self._merge_on_device(on_device, ways) if on_device else {}
+        for key, label in labels.items():
+            number = merged[key] if key in merged else combine(ways[key], *zip(*table[key].values()))
             own = self._sent.get(key)
             dtype = torch.promote_types(own[0].dtype if own else self._module.dtype, torch.float32)  # type: ignore[arg-type]
-            value = torch.as_tensor(number, dtype=dtype, device=self._device)
+            value = torch.as_tensor(number, dtype=dtype, device=self._device if key in merged else "cpu")
             if key and label:
                 self._entries.setdefault(key, (label, True))
                 results.set_step_value(results.ensure(Entry(label[0], label[1], value, label[2], 1, False)), value)
@@ -165,23 +169,24 @@ class ProcessJournal(Journal):
         self._sent = {}
         return any(key is not None for key in table)
 
-    def _merge_on_device(self, table: dict[Any, dict[int, tuple[Any, float]]], ways: dict[Any, str]) -> list[Tensor]:
-        """Each rank fills its row of a table with its weighted values, and the table is summed."""
+    def _merge_on_device(self, table: dict[Any, dict[int, tuple[Any, Any]]], ways: dict[Any, str]) -> dict[Any, Tensor]:
+        """Each rank fills its row of a table, and the table is summed. Where the host knows the weights, a rank writes
+        its share of the result, so that the kernels do not grow in number with the ranks."""
         rank = self._group.rank
         rows = torch.zeros(self._group.size, len(table), dtype=torch.float64, device=self._device)
-        weights = [{r: w for r, (_, w) in cells.items() if w} or {min(cells): 1.0} for cells in table.values()]
-        for column, (key, weight) in enumerate(zip(table, weights)):
-            if rank in weight:
-                share = weight[rank] / sum(weight.values()) if ways[key] == "mean" else 1
-                rows[rank, column].copy_(self._sent[key][0].detach().double() * share, non_blocking=True)
+        shares = {key: _shares(ways[key], cells) for key, cells in table.items()}
+        for column, (key, cells) in enumerate(table.items()):
+            if share := (shares[key] or dict.fromkeys(cells, 1.0)).get(rank):
+                number = cells[rank][0]
+                rows[rank, column].fill_(share * (self._sent[key][0].detach().double() if number is None else number))
         self._group.sum([rows])
         sums = rows.sum(0)
-        return [
-            sums[column]
-            if way in ("mean", "sum")
-            else combine(way, [rows[r, column] for r in weight], [1] * len(weight))
-            for column, (way, weight) in enumerate(zip(ways.values(), weights))
-        ]
+        return {
+            key: sums[column]
+            if shares[key]
+            else combine(ways[key], [rows[r, column] for r in cells], [weight for _, weight in cells.values()])
+            for column, (key, cells) in enumerate(table.items())
+        }
 
     def settle_epoch(self, results: Results) -> None:
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}
@@ -200,3 +205,17 @@ class ProcessJournal(Journal):
             value = combine(reduction, means, [weight for _, weight in totals])
             blank = torch.zeros((), dtype=torch.promote_types(self._module.dtype, torch.float32), device=self._device)  # type: ignore[arg-type]
             results.set_epoch_value(results.ensure(Entry(hook, name, blank, options, 1, False)), value)
+
+
+def _is_on_device(cell: tuple[Any, Any]) -> bool:
+    value, weight = cell
+    return value is None or isinstance(weight, Tensor)
+
+
+def _shares(reduction: str, cells: dict[int, tuple[Any, Any]]) -> dict[int, float] | None:
+    """By rank, what its value is multiplied by if the result is a sum of such products."""
+    if reduction not in ("mean", "sum") or any(isinstance(weight, Tensor) for _, weight in cells.values()):
+        return None
+    weights = {rank: weight for rank, (_, weight) in cells.items() if weight} or {min(cells): 1.0}
+    total = sum(weights.values())
+    return {rank: weight / total if reduction == "mean" else 1.0 for rank, weight in weights.items()}

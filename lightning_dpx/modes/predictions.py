@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_dpx.batching.shards import leaves
 from lightning_dpx.gradients.processes import ProcessGroup
+from lightning_dpx.nested import leaves
 
 _PARCEL_BYTES = 8 << 20
 _BYTES_PER_OBJECT = 64

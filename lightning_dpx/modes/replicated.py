@@ -99,9 +99,10 @@ class Replicated(Mode):
     def in_short_batch(self) -> bool:
         return bool(self.batches) and self.replica.stepping
 
-    def scatter(self, dataloader_idx: int) -> list[Any]:
-        """Move the shards of this process's followers to their devices, and return them."""
-        return []
+    def shards_for_hooks(self, first: Any, dataloader_idx: int) -> list[Any]:
+        """Given this process's first shard on its device, transfer the others, and return all for the hooks that
+        start an evaluation batch."""
+        return [first]
 
     def each_shard(self, items: Iterable[T]) -> Iterator[T]:
         """Go through one item for each of this process's shards, with `self.log` weighing by that shard."""
@@ -111,9 +112,9 @@ class Replicated(Mode):
             yield item
         self.journal.samples, self.shard_in_hook = before, 0
 
-    def brought_home(self, value: T) -> T:
-        """A follower's value on the device of the user's module."""
-        return value
+    def for_end_hooks(self, shard: T) -> T:
+        """One of those shards as the hooks that end the batch should get it."""
+        return shard
 
     def begin_evaluation(self) -> None:
         """After the hooks that start a validation, test or prediction run."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
@@ -63,7 +64,14 @@ class TorchDDP(DDP):
         super().place_module()
         self._frozen = [p for p in self._shared_parameters() if not p.requires_grad]
         if self.fitting:
+            # Lightning builds the wrapper on a side stream, which neither waits for the current one nor is waited for.
+            self._wait_for_device()
             self.strategy.configure_ddp()
+            self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def start(self) -> None:
         super().start()

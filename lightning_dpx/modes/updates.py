@@ -20,7 +20,7 @@ from lightning_dpx.gradients.window import take_gradients
 from lightning_dpx.modes.base import Closure
 from lightning_dpx.modes.crew import Crew
 from lightning_dpx.modes.follower import OptimizerView, SchedulerView
-from lightning_dpx.modes.hook_guard import trains_on_data
+from lightning_dpx.modes.hook_guard import reaches_parameters
 from lightning_dpx.modes.replicated import with_value
 from lightning_dpx.timing.timeline import phase
 
@@ -116,11 +116,12 @@ class Updates:
         positions = [self._primary.position(x) for x in call.inputs]
         of_closure = len(call.outputs) == 1 and call.outputs[0] is self._loss
         if not of_closure and not reach(call.outputs, through_joints=False).joints:
-            if not trains_on_data(self._primary, call):
+            if not reaches_parameters(self._primary, call):
                 return call.run()
             raise RuntimeError(
                 "The optimizer took a derivative of the first replica's own loss, which in DP covers one shard. Take it"
-                ' in `training_step` or in the closure, or use `DPXStrategy(mode="ddp")`.'
+                " in `training_step` or in the closure. If it is not about the batch, put it under"
+                " `with lightning_dpx.local():`."
             )
 
         def work(rank: int) -> Any:

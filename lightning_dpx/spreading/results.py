@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dpx.gradients.streams import using_stream
 from lightning_dpx.spreading.rows import Layout
 
 
@@ -19,12 +20,12 @@ class Results:
         ]
         self._with_graph: list[dict[int, Tensor]] = [{} for _ in layout.leaves]
 
-    def put(self, lane: Any, start: int, parts: list[Any]) -> None:
-        with lane():
-            for whole, with_graph, part in zip(self._whole, self._with_graph, parts):
-                if isinstance(part, Tensor) and part.requires_grad:
-                    with_graph[start] = part.to(self._home)
-                elif isinstance(part, Tensor):
+    def put(self, start: int, parts: list[Any], copy_stream: torch.Stream | None) -> None:
+        for whole, with_graph, part in zip(self._whole, self._with_graph, parts):
+            if isinstance(part, Tensor) and part.requires_grad:
+                with_graph[start] = part.to(self._home)
+            elif isinstance(part, Tensor):
+                with using_stream(copy_stream if part.device != self._home else None):
                     whole[start : start + len(part)] = part
 
     def joined(self) -> Any:

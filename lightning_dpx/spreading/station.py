@@ -1,8 +1,9 @@
 """One worker's device, and what stays on it between calls."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 
 from lightning_dpx._private.autograd import version
 from lightning_dpx.mirror import Mirror
-from lightning_dpx.nested import mapped
+from lightning_dpx.nested import leaves, mapped, tensors_in
+
+Stamp = Callable[..., bytes]
+_PLACED = (Tensor, nn.Module, partial, MethodType)
 
 
 def on(device: torch.device, value: Any) -> Any:
@@ -25,74 +29,88 @@ def stamp_of(*tensors: Tensor) -> bytes:
     return repr(([(id(t), version(t)) for t in tensors], torch.stack(sums).tolist() if sums else [])).encode()
 
 
+def held_by(value: Any) -> list[Tensor | nn.Module]:
+    """The tensors and modules in a function or an argument."""
+    found: list[Any] = []
+    for leaf in leaves(value):
+        if isinstance(leaf, partial | MethodType):
+            found += held_by([leaf.func, leaf.args, leaf.keywords] if isinstance(leaf, partial) else leaf.__self__)
+        elif isinstance(leaf, Tensor | nn.Module):
+            found.append(leaf)
+    return found
+
+
+class _Call(nn.Module):
+    """A function with the modules that it uses as submodules, so that `functional_call` can replace their weights."""
+
+    def __init__(self, function: Callable[..., Any], modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.used, self._function = nn.ModuleList(modules), [function]
+
+    def forward(self, *args: Any) -> Any:
+        return self._function[0](*args)
+
+
 class Station:
     def __init__(self, fn: Callable[..., Any], resident: Mapping[str, Any], device: torch.device) -> None:
         self._fn, self._resident, self.device = fn, resident, device
-        self._copies: dict[int, tuple[Tensor, bytes, Tensor]] = {}
-        self._mirror: Mirror | None = None
-        self._stamp = b""
-        self._streams: list[Any] = []
+        #: By the original's `id`: the original, its stamp when it was copied, and its copy or mirror.
+        self._copies: dict[int, tuple[Any, bytes, Any]] = {}
+        self._copy_streams: dict[torch.device, torch.Stream] = {}
 
-    def prepare(self, kwargs: Mapping[str, Any], stamp: Callable[..., bytes] = stamp_of) -> Callable[..., Any]:
+    def prepare(self, kwargs: Mapping[str, Any], stamp: Stamp = stamp_of) -> Callable[..., Any]:
         """The function on this device, with its keywords. Only what `stamp` shows to have changed is copied again."""
-        copies, self._copies = self._copies, {}
-
-        def stay(tensor: Tensor) -> Tensor:
-            if tensor.device == self.device or (tensor.requires_grad and torch.is_grad_enabled()):
-                return tensor.to(self.device)
-            kept, now = copies.get(id(tensor)), stamp(tensor)
-            if kept is None or kept[1] != now:
-                with torch.inference_mode(False):
-                    kept = (tensor, now, tensor.detach().to(self.device))
-            self._copies[id(tensor)] = kept
-            return kept[2]
-
-        resident = mapped(dict(self._resident), Tensor, stay)
-        return partial(self._function(stamp), **resident, **on(self.device, dict(kwargs)))
-
-    def _function(self, stamp: Callable[..., bytes]) -> Callable[..., Any]:
-        module = getattr(self._fn, "__self__", self._fn)
-        if not isinstance(module, nn.Module):
-            return self._fn
-        state = [*module.parameters(), *module.buffers()]
-        home = state[0].device if state else self.device
-        if home == self.device:
-            return self._fn
-        now = stamp(*state)
-        if self._mirror is None:
-            self._mirror, self._stamp = Mirror(module, home, self.device), now
-        self._mirror.refresh_state()
-        if self._stamp != now:
-            self._mirror.refresh_weights()
-            self._stamp = now
-        twin = self._mirror.root
-        trained = {name: p for name, p in module.named_parameters() if p.requires_grad and torch.is_grad_enabled()}
-        if module is not self._fn:
-            if trained:
-                raise RuntimeError(
-                    "`parallelize` cannot pass gradients to a module's weights through one of its methods. Pass the"
-                    " module itself, or call under `torch.no_grad()`."
-                )
-            return getattr(twin, self._fn.__name__)
+        earlier, self._copies = self._copies, {}
+        place = partial(self._place, earlier, stamp)
+        function = mapped(partial(self._fn, **self._resident), _PLACED, place)
+        function = partial(function, **mapped(on(self.device, dict(kwargs)), nn.Module, place))
+        modules = [(module, kept.root) for module, _, kept in self._copies.values() if isinstance(kept, Mirror)]
+        trained = {
+            f"used.{k}.{name}": parameter.to(self.device)  # a copy through which gradients find their way back
+            for k, (module, _) in enumerate(modules if torch.is_grad_enabled() else ())
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
         if not trained:
-            return twin
-        weights = on(self.device, trained)  # copies through which gradients find their way back
-        return lambda *args, **kwargs: torch.func.functional_call(twin, weights, args, kwargs)
+            return function
+        call = _Call(function, [twin for _, twin in modules])
+        return lambda *args: torch.func.functional_call(call, trained, args)
 
-    def lanes(self, overlap: bool) -> Iterator[Callable[[], AbstractContextManager[Any]]]:
-        """A context for each chunk in turn. On CUDA they alternate between two streams, so that one chunk's copies
-        run beside the other's compute."""
-        if self.device.type != "cuda" or not overlap:
-            while True:
-                yield nullcontext
-        self._streams = self._streams or [torch.cuda.Stream(self.device) for _ in range(2)]
-        for stream in self._streams:
-            stream.wait_stream(torch.cuda.current_stream(self.device))
-        while True:
-            for stream in self._streams:
-                yield partial(torch.cuda.stream, stream)
+    def _place(self, earlier: dict[int, Any], stamp: Stamp, value: Any) -> Any:
+        place = partial(self._place, earlier, stamp)
+        if isinstance(value, partial):
+            function, args, keywords = mapped((value.func, value.args, value.keywords), _PLACED, place)
+            return partial(function, *args, **keywords)
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, mapped(value.__self__, _PLACED, place))
+        kept = self._copies.get(id(value)) or earlier.get(id(value))
+        if isinstance(value, nn.Module):
+            return self._place_module(value, kept, stamp)
+        if value.device == self.device or (value.requires_grad and torch.is_grad_enabled()):
+            return value.to(self.device)
+        if kept is None or kept[1] != stamp(value):
+            with torch.inference_mode(False):
+                kept = (value, stamp(value), value.detach().to(self.device))
+        self._copies[id(value)] = kept
+        return kept[2]
 
-    def settle(self) -> None:
-        if self.device.type == "cuda":
-            for stream in (*self._streams, torch.cuda.current_stream(self.device)):
-                stream.synchronize()
+    def _place_module(self, module: nn.Module, kept: Any, stamp: Stamp) -> nn.Module:
+        weights = [*module.parameters(), *module.buffers()]
+        first = next(chain(weights, tensors_in([vars(part) for part in module.modules()])), None)
+        if first is None or first.device == self.device:
+            return module
+        now = stamp(*weights)
+        _, before, mirror = kept or (module, now, Mirror(module, first.device, self.device))
+        mirror.refresh_state()
+        if before != now:
+            mirror.refresh_weights()
+        self._copies[id(module)] = (module, now, mirror)
+        return mirror.root
+
+    def copy_stream(self, home: torch.device) -> torch.Stream | None:
+        """A stream on the caller's GPU for this worker's copies, which would else queue behind that GPU's work."""
+        if not home.type == self.device.type == "cuda" or home == self.device:
+            return None
+        if home not in self._copy_streams:
+            self._copy_streams[home] = torch.Stream(home)
+        return self._copy_streams[home]

@@ -173,10 +173,15 @@ class Timeline:
 
 def _hidden(flights: list[tuple[float, float]], spans: list[tuple[int, float, float]]) -> list[tuple[float, float]]:
     """The parts of the flights, each moment once, in which the replica was not just waiting for them."""
-    hidden, covered = [], float("-inf")
+    hidden, covered, first = [], float("-inf"), 0
     for launch, arrival in flights:
         launch, covered = max(launch, covered), max(arrival, covered)
-        for phase, start, end in spans:
+        while first < len(spans) and spans[first][2] <= launch:
+            first += 1
+        for k in range(first, len(spans)):
+            phase, start, end = spans[k]
+            if start >= arrival:
+                break
             if phase not in (COMMUNICATION, WAIT) and max(start, launch) < min(end, arrival):
                 hidden.append((max(start, launch), min(end, arrival)))
     return hidden
@@ -222,10 +227,13 @@ def count(*, sent_bytes: int = 0, products: int = 0) -> None:
         timeline.step.products += products
 
 
-def track_flight(future: Any) -> None:
-    """Time a message that travels while the replica computes. On CUDA, a future's callback runs on a stream that
-    waits for the message, so an event recorded there marks its arrival."""
+def track_flight(work: Any, on_stream: bool) -> None:
+    """Time a collective that runs while the replica computes. `on_stream` says that waiting for it blocks a CUDA
+    stream and not the host, as with NCCL."""
     if timeline := active.timeline:
         flight = [timeline.mark()]
         timeline.step.flights.append(flight)
-        future.add_done_callback(lambda _: flight.append(timeline.mark()))
+        if timeline.clock and on_stream:
+            flight.append(Mark(perf_counter(), timeline.clock.stamp_after(work)))
+        else:
+            work.get_future().add_done_callback(lambda _: flight.append(timeline.mark()))

@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
+pytestmark = pytest.mark.parity
+
 
 class Listing(Net):
     def __init__(self, net=None):
@@ -156,7 +158,7 @@ def test_the_users_loader_is_left_alone_and_the_trainer_shows_a_plain_one(mode):
         trainer.fit_loop.max_epochs = 4
         trainer.fit(module, loader)
         assert vars(loader) == before and trainer.train_dataloader.dataset is loader.dataset
-        assert trainer.train_dataloader.batch_sampler.batch_size == 8
+        assert trainer.train_dataloader.batch_sampler.batch_size == 4 * on.devices
         sizes = [len(batch[0]) for batch in trainer.train_dataloader]
         return module.state_dict(), trainer.global_step, len(trainer.train_dataloader), sizes
 
@@ -218,7 +220,7 @@ def test_streams_of_unequal_length_are_all_trained_on(lengths):
         loader = on.loader(Stream(lambda: parts[torch.distributed.get_rank()]))
         return on.fit(Net(), DataLoader(samples(64), batch_sampler=steps) if on.plain else loader)
 
-    same_as_one_device(job, "ddp")
+    same_as_one_device(job, "ddp", 2)
 
 
 def test_filler_on_rank_zero_does_not_reach_running_statistics():
@@ -238,7 +240,7 @@ def test_validation_streams_of_unequal_length():
         numbers = range(31) if on.plain else lambda: [range(5), range(5, 31)][torch.distributed.get_rank()]
         return on.trainer().validate(Validating(), on.loader(Stream(numbers)))
 
-    same_as_one_device(job, "ddp")
+    same_as_one_device(job, "ddp", 2)
 
 
 @pytest.mark.parametrize("count", [5, 40])

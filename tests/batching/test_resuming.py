@@ -13,6 +13,8 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+pytestmark = pytest.mark.parity
+
 ROWS = 45
 
 
@@ -210,7 +212,7 @@ def test_a_checkpoint_saved_after_fit_has_stopped_inside_an_epoch(mode):
             on.trainer(max_epochs=3, max_steps=6).fit(module := Net(), loader, ckpt_path="stopped.ckpt")
         return module.state_dict()
 
-    same_as_one_device(job, mode, oracle=lambda on: on.fit(Net(), PORTABLE["shuffled"](8), max_steps=6))
+    same_as_one_device(job, mode, 2, oracle=lambda on: on.fit(Net(), PORTABLE["shuffled"](8), max_steps=6))
 
 
 @every_mode
@@ -245,8 +247,8 @@ def test_checkpoints_of_the_first_release_resume(mode):
 
         return train
 
-    same_as_one_device(job(2), mode, oracle=lambda on: (on.fit(Net(), PORTABLE["shuffled"](8), max_epochs=1), 6))
-    same_as_one_device(job(6), mode, oracle=job(None))
+    same_as_one_device(job(2), mode, 2, oracle=lambda on: (on.fit(Net(), PORTABLE["shuffled"](8), max_epochs=1), 6))
+    same_as_one_device(job(6), mode, 2, oracle=job(None))
 
 
 def tripled(items):

@@ -18,6 +18,20 @@ from harness import in_processes
 ROUNDS = 5
 
 
+class Tee(io.TextIOBase):
+    def __init__(self, stream, path):
+        self._stream, self._path = stream, path.resolve()
+        path.write_text("")
+
+    def write(self, text):
+        with self._path.open("a") as file:
+            file.write(text)
+        return self._stream.write(text)
+
+    def flush(self):
+        self._stream.flush()
+
+
 def quietly(job, processes=1, threads=1, link=False):
     """Rank 0's result of `job`, in fresh processes and a scratch folder; with `link`, one on each test host."""
 
@@ -63,10 +77,10 @@ def step_ms(module, loader, devices=1, skip=8, callbacks=(), **options):
     return watch.step_ms
 
 
-def rounds(contenders, factor=1):
+def rounds(contenders, factor=1, most=None):
     """Each contender's result in each round. The order turns, so that none is always first."""
     names, results = list(contenders), {name: [] for name in contenders}
-    for turn in range(ROUNDS * factor):
+    for turn in range(min(ROUNDS * factor, most or ROUNDS * factor)):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             results[name].append(contenders[name]())
     return results

@@ -13,6 +13,8 @@ from lightning_dpx._private.autograd import flatten, unflatten
 from lightning_dpx.gradients.compression import PowerSGD, _Bucket
 from lightning_dpx.gradients.processes import world
 
+pytestmark = pytest.mark.parity
+
 
 def wide():
     return Net(nn.Sequential(nn.Linear(5, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 3)))
@@ -32,6 +34,7 @@ def test_powersgd_is_exact_for_ten_steps_and_then_still_learns():
     same_as_one_device(job, "ddp", tolerance=0.05)
 
 
+@pytest.mark.cpu
 def test_powersgd_sums_as_torchs_hook_does_with_its_own_error_feedback():
     def job():
         dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))

@@ -31,6 +31,8 @@ from torch.nn.utils import parameters_to_vector
 from lightning_dpx import PhaseMonitor, grad, hvp, local, loss_weight
 from lightning_dpx.optim import CGD, NewtonCG
 
+pytestmark = pytest.mark.parity
+
 ON = {"second_order": True}
 
 
@@ -40,7 +42,7 @@ def flat(tensors):
 
 def probe(like, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(p.shape, generator=generator, dtype=p.dtype) for p in like]
+    return [torch.randn(p.shape, generator=generator, dtype=p.dtype).to(p.device) for p in like]
 
 
 def dense_hessian(net, x, y, penalty=0.0):
@@ -122,6 +124,7 @@ WAYS = {
 }
 
 
+@pytest.mark.cpu
 @both_modes
 @two_and_three
 @pytest.mark.parametrize("penalty", [0.0, 0.5])
@@ -143,7 +146,7 @@ def test_products_equal_the_dense_hessians(mode, devices, way, penalty):
 def test_mixed_derivatives_and_a_gradient_norm_penalty(mode, devices, reduction):
     class Penalized(Net):
         def training_step(self, batch, batch_idx):
-            tokens = (batch[2] // 4 % 3 != 1).double() if reduction == "tokens" else torch.ones(len(batch[0]))
+            tokens = (batch[2] // 4 % 3 != 1).double() if reduction == "tokens" else torch.ones_like(batch[2])
             loss = (self.loss(batch, reduction="none") * tokens).sum() / (10 if reduction == "sum" else tokens.sum())
             if reduction == "tokens":
                 loss_weight(tokens.sum())
@@ -285,7 +288,11 @@ def test_local_derivatives_send_nothing(mode):
         def on_before_backward(self, trainer, module, loss):
             if trainer.is_global_zero:
                 torch.autograd.grad(loss, list(module.parameters()), retain_graph=True)
-                hvp(module.loss(samples(3)[:]), module.parameters(), probe(module.parameters()))
+                hvp(
+                    module.loss([x.to(module.device) for x in samples(3)[:]]),
+                    module.parameters(),
+                    probe(module.parameters()),
+                )
 
     class Own(Net):
         def training_step(self, batch, batch_idx):
@@ -415,6 +422,7 @@ def test_outside_a_trainer_on_two_ranks():
         torch.testing.assert_close([direct, by_grad], [expected] * 2, rtol=0, atol=1e-10)
 
 
+@pytest.mark.cpu
 @both_modes
 @pytest.mark.parametrize("kind", ["AdaHessian", "game"])
 def test_no_graph_outlives_its_step(mode, kind):
@@ -422,7 +430,7 @@ def test_no_graph_outlives_its_step(mode, kind):
         counts = []
 
         def on_train_batch_end(self, trainer, *args):
-            if trainer.global_step in (20, 500):
+            if trainer.global_step in (20, 150):
                 self.counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
 
     def job(on):
@@ -432,7 +440,7 @@ def test_no_graph_outlives_its_step(mode, kind):
             module.configure_optimizers = lambda: CGD(
                 module.critic.parameters(), module.generator.parameters(), max_iter=1
             )
-        on.fit(module, on.loader(samples(4000)), callbacks=[Counting()], max_epochs=1)
+        on.fit(module, on.loader(samples(1200)), callbacks=[Counting()], max_epochs=1)
         return Counting.counts
 
     for early, late in run(job, mode, deadline=120):

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_dpx import gather, loss_weight
 
+pytestmark = pytest.mark.parity
+
 
 def contrast(rows):
     return torch.logsumexp(rows @ rows.T, 1).mean()

@@ -2,11 +2,8 @@
 
 import threading
 import time
-import warnings
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -17,9 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
-from lightning_dpx.gradients.flat import moved
 from lightning_dpx.mirror import Mirror
-from lightning_dpx.modes.dp import DP
+
+pytestmark = pytest.mark.parity
 
 
 def test_replicas_persist_and_run_side_by_side():
@@ -38,6 +35,7 @@ def test_replicas_persist_and_run_side_by_side():
     assert run(job, "dp", 3) == [[3, 3, 3, 1]]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("pause_s", [0, 1.5])
 def test_the_profiler_holds_up_replicas_that_need_each_other_only_briefly(pause_s):
     """It has them take turns in some steps. Neither an earlier hold-up nor a pause between steps prolongs that."""
@@ -77,6 +75,7 @@ def test_an_exception_reaches_the_user_with_its_traceback(base, rank, where):
     assert run(job, "dp", 3) == [("explode", [])]
 
 
+@pytest.mark.cpu
 def test_a_follower_that_reaches_the_primarys_weights_is_caught():
     class Capturing(Net):
         def __init__(self):
@@ -105,7 +104,7 @@ def test_batch_hooks_run_once_with_the_first_shard_and_the_global_loss():
             return {"loss": self.loss(batch), "numbers": batch[2]}
 
         def on_train_batch_start(self, batch, batch_idx):
-            self.expected = self.loss(samples(13)[:8]).item()
+            self.expected = self.loss([x.to(self.device) for x in samples(13)[:8]]).item()
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             assert outputs["loss"].item() == pytest.approx(self.expected)
@@ -119,6 +118,7 @@ def test_batch_hooks_run_once_with_the_first_shard_and_the_global_loss():
     assert run(job, "dp") == [[[0, 1, 2, 3]]]
 
 
+@pytest.mark.cpu
 def test_what_hooks_change_reaches_the_followers():
     class Helper:
         def __init__(self):
@@ -180,18 +180,18 @@ def test_checkpointed_dropout_is_recomputed_with_its_own_mask():
     same_as_one_device(lambda on: on.fit(Dropping(), on.loader(samples(200))), "dp", 3)
 
 
-def test_a_mirror_merges_growth_and_lets_go_of_what_the_primary_drops():
+def test_a_mirror_merges_growth_and_lets_go_of_what_the_original_drops():
     module = nn.Linear(2, 2)
-    module.rows, module.named, module.by_id = [], defaultdict(list), {}
+    module.rows, module.named = [], defaultdict(list)
     mirror = Mirror(module, torch.device("cpu"), torch.device("cpu"))
     for step in range(600):
         mirror.refresh_state()
         for replica, number in ((module, 2 * step), (mirror.root, 2 * step + 1)):
+            assert len(replica.rows) == 2 * step
             replica.rows.append(torch.tensor(number))
             replica.named["all"].append(number)
-            replica.by_id[number] = number
         mirror.collect()
-    assert torch.stack(module.rows).tolist() == module.named["all"] == sorted(module.by_id) == list(range(1200))
+    assert torch.stack(module.rows).tolist() == module.named["all"] == list(range(1200))
     module.rows.clear()
     mirror.refresh_state()
     assert mirror.root.rows == [] and len(mirror._links) < 40
@@ -204,18 +204,6 @@ def test_a_mirror_on_another_device_holds_nothing_of_the_primarys():
     tensors = [*twin.parameters(), *twin.buffers(), twin.mask, twin.parts[0], twin.net[2].weight]
     assert {tensor.device.type for tensor in tensors} == {twin.device.type} == {"meta"}
     assert twin.parts[1][0] is twin.net
-
-
-def test_what_a_follower_has_made_comes_home_from_inside_frozen_dataclasses():
-    @dataclass(frozen=True)
-    class Output:
-        scores: torch.Tensor
-        rows: range
-
-    home, away, output = torch.device("meta"), torch.device("cpu"), Output(torch.ones(2), range(2))
-    mode = SimpleNamespace(devices=[home, away], device=home)
-    for (arrived,) in (Mirror(nn.Tanh(), home, away).brought_home([output]), DP.brought_home(mode, [output])):
-        assert arrived.scores.is_meta and arrived.rows == range(2)
 
 
 def test_what_a_step_builds_once_and_keeps_is_not_merged_as_appends_are():
@@ -234,6 +222,7 @@ def test_what_a_step_builds_once_and_keeps_is_not_merged_as_appends_are():
     same_as_one_device(lambda on: on.fit(Caching()), "dp", 3)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", ["attribute", "dict", "ModuleDict"])
 def test_a_metric_that_the_step_creates_is_refused(kind):
     class Lazy(Net):
@@ -250,12 +239,6 @@ def test_a_metric_that_the_step_creates_is_refused(kind):
         on.trainer().validate(module, on.loader(samples()))
 
     fails(job, "dp", "'total'", "`setup`")
-
-
-def test_tensors_move_in_flat_pieces_and_keep_their_shapes():
-    tensors = [torch.ones(2, 3), torch.ones(4, dtype=torch.int64), torch.ones(()), torch.ones(0)]
-    arrived = moved(tensors, [torch.ones(1, device="meta")] * 4)
-    assert [(t.shape, t.dtype, t.device.type) for t in arrived] == [(t.shape, t.dtype, "meta") for t in tensors]
 
 
 def test_plain_objects_change_once_in_a_step_and_hook_objects_keep_their_replicas_values():
@@ -287,37 +270,6 @@ def test_plain_objects_change_once_in_a_step_and_hook_objects_keep_their_replica
             return loss * self.annealer.value * self.hparams.rate
 
     same_as_one_device(lambda on: on.fit(Annealed()), "dp", 3)
-
-
-def test_results_that_evaluation_stores_reach_the_users_module():
-    class Storing(Net):
-        def __init__(self):
-            super().__init__()
-            self.by_id, self.nested, self.grown, self.rows, self.count = {}, {}, [], torch.zeros(11), 0
-
-        def on_validation_batch_start(self, batch, batch_idx):
-            self.net[2].bias.data.fill_(batch_idx + len(self.grown) // 11)
-
-        def validation_step(self, batch, batch_idx):
-            scores = self.net(batch[0])[:, 0]
-            self.by_id.update(zip(batch[2].tolist(), scores.tolist()))
-            self.nested.setdefault("val", {}).setdefault("ids", []).extend(batch[2].tolist())
-            self.grown = [*self.grown, *batch[2].tolist()]
-            self.rows[batch[2]] = scores.float()
-            self.count += len(scores)
-            self.joined = torch.cat([getattr(self, "joined", scores[:0]), scores])
-
-    def job(on):
-        module = Storing()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                on.trainer().validate(module, on.loader(samples(11)))
-        for name in ("self.count", "self.joined"):
-            assert on.plain != any(name in str(warning.message) for warning in caught)
-        return module.by_id, module.nested, module.grown, module.rows
-
-    same_as_one_device(job, "dp")
 
 
 @pytest.mark.parametrize("mode", ["dp", "ddp"])

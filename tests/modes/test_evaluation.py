@@ -11,6 +11,8 @@ from torchmetrics import classification
 
 from lightning_dpx import gather
 
+pytestmark = pytest.mark.parity
+
 
 class Scored(Net):
     def __init__(self, sync=False):
@@ -109,7 +111,7 @@ def test_checkpointing_and_early_stopping_decide_as_on_one_device(mode, tmp_path
         trainer = on.trainer(max_epochs=40, callbacks=callbacks, enable_checkpointing=True, num_sanity_val_steps=2)
         trainer.fit(Scored(), on.loader(samples(), shuffle=True), on.loader(samples(11, seed=2)))
         assert trainer.current_epoch < 40
-        return trainer.current_epoch, best.best_model_score, torch.load(best.best_model_path)["state_dict"]
+        return trainer.current_epoch, best.best_model_score, torch.load(best.best_model_path, "cpu")["state_dict"]
 
     same_as_one_device(job, mode, 3)
 
@@ -203,7 +205,7 @@ def test_outputs_kept_in_lists_hold_each_sample_once(mode):
 def test_plain_distributed_calls_go_on_without_a_rank_that_has_no_samples():
     class Raw(Net):
         def validation_step(self, batch, batch_idx):
-            size = torch.tensor(len(batch[0]))
+            size = torch.tensor(len(batch[0]), device=self.device)
             torch.distributed.all_reduce(size)
             self.log("smallest", size.double(), reduce_fx="min")
 
@@ -295,6 +297,7 @@ def test_a_datamodule_with_transfer_hooks(mode):
     same_as_one_device(job, mode, tolerance=1e-6)
 
 
+@pytest.mark.cpu
 @every_mode
 @pytest.mark.parametrize("count", [1, 9])
 def test_metrics_over_several_epochs_with_an_idle_rank_and_compute_inside_the_step(mode, count):
@@ -355,6 +358,7 @@ def test_step_values_merge_alike_by_the_path_that_gpus_take():
     same_as_one_device(job, "ddp", 3)
 
 
+@pytest.mark.cpu
 def test_an_idle_rank_when_the_process_group_is_bound_to_a_device():
     class Bound(Scored):
         def on_validation_start(self):
@@ -380,6 +384,7 @@ def test_saliency_in_predict_is_each_samples_own(mode):
     same_as_one_device(job, mode)
 
 
+@pytest.mark.cpu
 @every_mode
 def test_sparse_expanded_and_growing_buffers(mode):
     class Buffered(Scored):

@@ -3,12 +3,11 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-import torch.nn.functional as F
 from harness import Manual, Net, both_modes, every_mode, fails, same_as_one_device, samples
 
 from lightning_dpx import local
-from lightning_dpx.gradients.joints import reach
-from lightning_dpx.modes.hook_guard import takes_data
+
+pytestmark = pytest.mark.parity
 
 HOOKS = ["on_before_backward", "on_after_backward", "on_before_optimizer_step"]
 
@@ -70,9 +69,10 @@ def test_in_dp_it_raises_however_it_reaches_the_gradients(hook, action, base):
     fails(hooked("module", hook, action, base), "dp", f"`{hook}`", "local()")
 
 
+@local()
 def penalty(module):
     weight = module.net[2].weight
-    (0.1 * (weight @ weight.T - torch.eye(3)).square().sum()).backward()
+    (0.1 * (weight @ weight.T - torch.eye(3, device=weight.device)).square().sum()).backward()
 
 
 def look_and_restore(module):
@@ -97,7 +97,7 @@ def look_at_each_sample(module):
 
 def replay(module):
     with local():
-        module.loss(samples(5, seed=2)[:]).backward()
+        module.loss([x.to(module.device) for x in samples(5, seed=2)[:]]).backward()
 
 
 @every_mode
@@ -181,26 +181,3 @@ def test_in_dp_a_hook_on_a_finished_gradient_is_refused():
         on.fit(module)
 
     fails(job, "dp", "register_post_accumulate_grad_hook", "on_after_backward")
-
-
-@pytest.mark.parametrize(
-    ("loss", "expected"),
-    [
-        (lambda w, x: x @ w, True),
-        (lambda w, x: torch.einsum("bi,ij->bj", x, w), True),
-        (lambda w, x: x.clone().requires_grad_() @ w, True),
-        (lambda w, x: w[0] - x, True),
-        (lambda w, x: x[:, None] * w, True),
-        (lambda w, x: torch.cdist(x, w), True),
-        (lambda w, x: F.conv1d(x[:, None], w[:, None]), True),
-        (lambda w, x: F.embedding(x.argmax(1), w), True),
-        (lambda w, x: w[x.argmax(1)], True),
-        (lambda w, x: 0 + w.abs().sum() / 2 + (1 - w.norm()) ** 2, False),
-        (lambda w, x: torch.full((4, 4), 2.0) * (w - w.detach().flip(0)).square(), False),
-        (lambda w, x: F.mse_loss(F.normalize(w) @ w.T, torch.eye(4)), False),
-        (lambda w, x: torch.addmm(w[0], w, w.T) + torch.linalg.matrix_norm(w, 2), False),
-    ],
-)
-def test_data_is_told_from_a_penalty_on_the_weights(loss, expected):
-    weight = torch.randn(4, 4, requires_grad=True)
-    assert takes_data(reach([loss(weight, torch.randn(4, 4))]), lambda leaf: leaf is weight) == expected

@@ -9,6 +9,8 @@ from torch import nn
 
 from lightning_dpx import PhaseMonitor, loss_weight
 
+pytestmark = pytest.mark.parity
+
 
 class GAN(pl.LightningModule):
     """The noise comes with the data, so that one device sees the same."""
@@ -151,6 +153,7 @@ def test_replicas_that_take_different_branches_raise(mode, skipped):
     fails(lambda on: on.fit(Diverging()), mode, "different branches", "loss_weight(0)")
 
 
+@pytest.mark.cpu
 def test_torch_reducer_runs_manual_backward_and_refuses_a_plain_one():
     same_as_one_device(lambda on: on.fit(GAN("toggle"), dpx={"find_unused_parameters": True}), "torch")
     fails(lambda on: on.fit(GAN("plain")), "torch", "manual_backward", 'reducer="dpx"')

@@ -148,7 +148,8 @@ def test_a_collective_call_on_one_rank_alone_says_who_was_doing_what(call, hook,
         module.total = torchmetrics.SumMetric()
         on.fit(module, callbacks=[LambdaCallback(**{hook: lone})])
 
-    fails(job, "ddp", f"rank {rank} is at {call}", "are at", devices=3)
+    # A third rank may or may not have come to that call when the first two are found to differ.
+    fails(job, "ddp", f"rank {rank} is at {call}", "; rank", devices=3)
 
 
 def test_a_slow_rank_is_not_taken_for_one_that_has_diverged():

@@ -2,6 +2,7 @@
 
 import random
 
+import lightning.pytorch as pl
 import numpy
 import pytest
 import torch
@@ -12,7 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_dpx import loss_weight
+from lightning_dpx import DPXStrategy, local, loss_weight
+
+pytestmark = pytest.mark.parity
 
 all_reducers = pytest.mark.parametrize("mode", ["single", "dp", "ddp", "torch"])
 
@@ -132,6 +135,7 @@ def test_checkpointing_a_block_that_is_used_twice(mode, reentrant):
     same_as_one_device(lambda on: on.fit(Twice(), dpx={"bucket_cap_mb": 1e-4}), mode)
 
 
+@pytest.mark.cpu
 @every_mode
 def test_large_tied_sparse_and_channels_last_weights(mode):
     class Mixed(Net):
@@ -167,7 +171,7 @@ class Skipping(Net):
     """Leaves out samples 4 to 7 and 16 to 23, which are whole shards of four."""
 
     def training_step(self, batch, batch_idx):
-        kept = ~torch.isin(batch[2] // 4, torch.tensor([1, 4, 5, 6]))
+        kept = ~torch.isin(batch[2] // 4, batch[2].new_tensor([1, 4, 5, 6]))
         return self.loss([part[kept] for part in batch]) if kept.any() else None
 
 
@@ -183,7 +187,7 @@ class Tokens(Net):
     per_sample = torch.tensor([0.5, 7.5, 0, 1, 0, 2, 0, 0, 0, 0, 0, 0, 3, 1, 0])
 
     def training_step(self, batch, batch_idx):
-        tokens = self.per_sample[batch[2] // 4]
+        tokens = self.per_sample[batch[2].cpu() // 4].to(self.device)
         if self.trainer.strategy.__class__.__name__ != "DPXStrategy" and not tokens.sum():
             return None
         loss_weight(tokens.sum())
@@ -221,6 +225,7 @@ def test_torch_reducer_refuses_what_it_would_get_wrong(module):
     fails(lambda on: on.fit(module(), on.loader(samples(40))), "torch", 'Use `reducer="dpx"`')
 
 
+@pytest.mark.cpu
 def test_torch_reducer_takes_its_options_and_a_comm_hook_on_cpu():
     def job(on):
         calls = []
@@ -247,6 +252,7 @@ def test_bfloat16_autocast_reaches_every_replica(mode):
     same_as_one_device(lambda on: on.fit(Checked(), precision="bf16-mixed"), mode, tolerance=0.02)
 
 
+@pytest.mark.cpu
 @every_mode
 def test_loss_scaling(mode):
     class Single(Net):
@@ -260,6 +266,7 @@ def test_loss_scaling(mode):
     same_as_one_device(job, mode, tolerance=2e-3)
 
 
+@pytest.mark.cpu
 @every_mode
 def test_parametrized_recurrent_and_scripted_layers(mode):
     class Layers(Net):
@@ -278,7 +285,7 @@ def test_parametrized_recurrent_and_scripted_layers(mode):
 def test_a_gradient_hook_on_a_parameter_applies_to_every_shard(mode):
     def job(on):
         module = Net()
-        module.net[0].weight.register_hook(lambda gradient: gradient * torch.arange(5))
+        module.net[0].weight.register_hook(lambda gradient: gradient * torch.arange(5, device=gradient.device))
         return on.fit(module)
 
     same_as_one_device(job, mode)
@@ -313,6 +320,7 @@ def test_noise_that_the_optimizer_draws_is_shared(mode):
     same_as_one_device(lambda on: on.fit(Langevin()), mode)
 
 
+@pytest.mark.cpu
 def test_compiled_module_in_ddp():
     def job(on):
         module = Net()
@@ -356,7 +364,8 @@ def test_what_a_hook_adds_to_accumulating_gradients_counts_once(mode):
     class Sparsified(Net):
         def on_after_backward(self):
             self.net[0].weight.grad += 0.1 * self.net[0].weight.detach().sign()
-            (0.1 * self.net[2].weight.square().sum()).backward()
+            with local():
+                (0.1 * self.net[2].weight.square().sum()).backward()
 
     same_as_one_device(lambda on: on.fit(Sparsified(), on.loader(samples(32)), accumulate_grad_batches=2), mode)
 
@@ -384,3 +393,23 @@ def test_leaving_the_epoch_on_one_rank_raises_and_on_all_works():
     same_as_one_device(lambda on: on.fit(Leaving()), "ddp")
     Leaving.ranks = (1,)
     fails(lambda on: on.fit(Leaving()), "ddp", "rank 1 is at the end of the epoch", "returned -1")
+
+
+@pytest.mark.cpu
+def test_a_compiled_graph_is_split_at_the_buckets_as_under_lightnings_ddp():
+    def graphs(on, stock):
+        def backend(graph, inputs):
+            compiled.append(graph)
+            return graph
+
+        compiled, module = [], Net(mlp(*(nn.Linear(8, 8) for _ in range(6))))
+        module.loss = torch.compile(module.loss, backend=backend)
+        options = {"bucket_cap_mb": 1000 / 2**20}
+        strategy = pl.strategies.DDPStrategy(**options) if stock else DPXStrategy(**options)
+        pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, precision=64, max_steps=2).fit(
+            module, on.loader(samples())
+        )
+        return len(compiled)
+
+    ours, stock = (run(lambda on, stock=stock: graphs(on, stock), "ddp")[0] for stock in (False, True))
+    assert ours == stock > 2

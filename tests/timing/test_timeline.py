@@ -3,14 +3,13 @@
 import json
 import random
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import stand_in
 
 from lightning_dpx.timing import rows as r
 from lightning_dpx.timing import timeline as t
-from lightning_dpx.timing.clocks import DeviceClock
 from lightning_dpx.timing.summary import WARMUP_STEPS, Summary
 from lightning_dpx.timing.trace import Traced, settled, typical_step
 
@@ -51,46 +50,13 @@ def test_nested_phases_are_disjoint_and_add_up(time):
         np.testing.assert_allclose(r.to_rows(timeline.drain())[0, : r.HOST], expected, atol=1e-9)
 
 
-def test_queued_work_is_charged_to_the_phase_that_launched_it_and_read_only_when_done(time):
-    cuda = stand_in.Device(time)
-    timeline = t.Timeline(DeviceClock("gpu0", cuda))
-    timeline.push(t.BACKWARD)
-    cuda.launch("gpu0", 0.030)
-    time.now += 0.001
-    timeline.pop()
-    time.spend(timeline, t.OPTIMIZER, 0.002)
-    timeline.end_step()
-    assert timeline.drain() == []
-    time.now += 0.03
-    (row,) = r.to_rows(timeline.drain())
-    assert row[[t.BACKWARD, t.OPTIMIZER, r.HOST + t.BACKWARD, r.HOST + t.OPTIMIZER, r.STARVED]] == pytest.approx(
-        [0.030, 0, 0.001, 0.002, 0]
-    )
-
-
-def test_each_device_has_a_small_pool_of_its_own_events(time):
-    cuda = stand_in.Device(time)
-    timelines = {device: t.Timeline(DeviceClock(device, cuda)) for device in ("gpu0", "gpu1")}
-    rows = []
-    for _ in range(1000):
-        for device, timeline in timelines.items():
-            timeline.push(t.BACKWARD)
-            time.now += 0.001
-            cuda.launch(device, 0.00001)
-            timeline.pop()
-            timeline.end_step()
-            rows += list(r.to_rows(timeline.drain()))
-    assert cuda.events_made < 30 and len(rows) > 1990
-    assert all(row[r.STARVED] for row in rows)
-
-
 def test_communication_that_backward_hides_is_counted_once(time):
     t.active.timeline = timeline = t.Timeline()
     try:
         futures = [Future(), Future()]
         timeline.push(t.BACKWARD)
         for future in futures:
-            t.track_flight(future)
+            t.track_flight(SimpleNamespace(get_future=lambda future=future: future), on_stream=False)
             time.now += 0.010
         futures[0].set_result(None)
         time.now += 0.005
@@ -101,6 +67,28 @@ def test_communication_that_backward_hides_is_counted_once(time):
     finally:
         t.active.timeline = None
     assert r.to_rows(timeline.drain())[0, [r.HIDDEN, t.COMMUNICATION]] == pytest.approx([0.025, 0.007])
+
+
+def test_hidden_time_is_the_overlap_and_takes_one_sweep():
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+        def __iter__(self):
+            return map(self.__getitem__, range(len(self)))
+
+    rng = random.Random(0)
+    for _ in range(20):
+        spans = Counting((rng.choice([t.BACKWARD, t.COMMUNICATION]), k, k + 1) for k in range(300))
+        flights = [(start, start + rng.randrange(6)) for start in sorted(rng.choices(range(290), k=100))]
+        hidden = t._hidden(flights, spans)
+        assert spans.reads < 5 * len(spans)
+        assert [start for start, _ in hidden] == [
+            k for phase, k, _ in spans if phase == t.BACKWARD and any(a <= k < b for a, b in flights)
+        ]
 
 
 def test_the_last_rank_to_arrive_tells_communication_from_waiting():

@@ -1,14 +1,14 @@
-"""What only CUDA can show. With one GPU, replicas share it, and DDP runs over gloo."""
+"""One device's result on CUDA. With one GPU, replicas share it, and DDP runs over gloo."""
 
 import pytest
+import simulator
 import torch
-import torch.nn.functional as F
-from harness import Manual, Net, both_modes, in_processes, mlp, run, same_as_one_device, samples
+from harness import Manual, Net, both_modes, mlp, same_as_one_device, samples
 from lightning.pytorch import Callback
 from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_dpx import PhaseMonitor, gather, parallelize
+from lightning_dpx import gather
 from lightning_dpx.optim import NewtonCG
 
 pytestmark = pytest.mark.gpu
@@ -76,26 +76,6 @@ def test_logging_metrics_and_precision(mode, precision, tolerance):
 
 
 @pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
-def test_queued_work_is_charged_to_backward(mode):
-    class Queueing(Net):
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            loss.register_hook(lambda _: torch.cuda._sleep(60_000_000))
-            return loss
-
-        def configure_gradient_clipping(self, *args, **kwargs):
-            self.net[0].weight.sum().item()
-
-    def job(on):
-        on.fit(Queueing(), on.loader(samples(200)), callbacks=[monitor := PhaseMonitor()], max_epochs=1)
-        return monitor.report
-
-    report = run(job, mode, cuda=True)[0]
-    assert report.phases_ms["backward"] > max(10, 5 * report.phases_ms["optimizer"])
-    assert report.host_phases_ms["backward"] < report.phases_ms["backward"] / 2
-
-
-@pytest.mark.parametrize("mode", ["single", "dp", "ddp"])
 def test_a_plain_step_never_waits_for_the_device(mode):
     if mode == "ddp" and torch.cuda.device_count() < 2:
         pytest.skip("gloo waits for the device, so this needs NCCL and two GPUs")
@@ -105,24 +85,9 @@ def test_a_plain_step_never_waits_for_the_device(mode):
             torch.cuda.set_sync_debug_mode("error" if 17 <= batch_idx < 29 else "default")
 
     def job(on):
-        loader = on.loader(samples(320), pin_memory=True)
+        loader = on.loader(samples(120 * on.devices), pin_memory=not simulator.installed())
         return on.fit(Net(), loader, callbacks=[Strict()], dpx={"profile": True}, max_epochs=1)
 
-    same_as_one_device(job, mode, cuda=True, oracle=lambda on: on.fit(Net(), on.loader(samples(320)), max_epochs=1))
-
-
-@pytest.mark.parametrize("home", ["cpu", "cuda"])
-def test_parallelize(home):
-    def job():
-        devices = [k % torch.cuda.device_count() for k in range(2)]
-        table, queries = torch.randn(500, 32, device=home), torch.randn(301, 1, 32, device=home)
-        similarity = parallelize(F.cosine_similarity, devices, {"x2": table}, chunk_size=16)
-        torch.testing.assert_close(similarity(queries, dim=2), F.cosine_similarity(queries, table, dim=2))
-        module, x = mlp().double().to(home), samples(50)[:][0].to(home)
-        spread = parallelize(module, devices, chunk_size=7)
-        results = [torch.autograd.grad(f(x).square().sum(), list(module.parameters())) for f in (spread, module)]
-        torch.testing.assert_close(*results)
-        similarity.close()
-        spread.close()
-
-    in_processes(job)
+    same_as_one_device(
+        job, mode, cuda=True, oracle=lambda on: on.fit(Net(), on.loader(samples(120 * on.devices)), max_epochs=1)
+    )
