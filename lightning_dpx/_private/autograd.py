@@ -135,7 +135,8 @@ def is_last_accumulation_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
 def splitting_compiled_graphs(bucket_bytes: float) -> AbstractContextManager[None]:
     """Have `torch.compile` cut a graph at the buckets' edges, so that the first gradients come out before the backward
     pass is over. It does that inside a `DistributedDataParallel`, of which it reads nothing but the bucket size."""
-    return replaced(DistributedDataParallel, "_active_ddp_module", SimpleNamespace(bucket_bytes_cap=int(bucket_bytes)))
+    active = SimpleNamespace(bucket_bytes_cap=max(int(bucket_bytes), 1 << 20))  # it refuses any smaller
+    return replaced(DistributedDataParallel, "_active_ddp_module", active)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

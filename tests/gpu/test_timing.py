@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness import Net, every_mode, in_processes, mlp, run, samples
+from harness import Net, every_mode, in_processes, mlp, run, samples, two_gpus
 from torch import nn
 
 from lightning_dpx import PhaseMonitor
@@ -76,6 +76,7 @@ def test_a_starved_device_is_overhead():
     assert report.verdict.kind == "overhead" and "waiting for the host" in report.verdict.message
 
 
+@two_gpus
 @pytest.mark.simulator
 def test_an_all_reduce_that_backward_hides_is_timed():
     class Slow(Net):

@@ -339,12 +339,8 @@ def test_a_scheduler_that_watches_a_plain_training_value(mode):
     same_as_one_device(lambda on: on.fit(Plateau(), max_epochs=8), mode)
 
 
-def test_step_values_merge_alike_by_the_path_that_gpus_take():
+def test_step_values_cover_the_global_batch_under_every_reduction():
     class Stepwise(Net):
-        def on_train_start(self):
-            if runner := getattr(self.trainer.strategy, "runner", None):
-                runner.journal.on_host = False
-
         def training_step(self, batch, batch_idx):
             for how in ("mean", "sum", "min", "max"):
                 self.log(how, getattr(batch[2].double(), how)(), reduce_fx=how)

@@ -402,9 +402,9 @@ def test_a_compiled_graph_is_split_at_the_buckets_as_under_lightnings_ddp():
             compiled.append(graph)
             return graph
 
-        compiled, module = [], Net(mlp(*(nn.Linear(8, 8) for _ in range(6))))
+        compiled, module = [], Net(mlp(nn.Linear(8, 400), *(nn.Linear(400, 400) for _ in range(4)), nn.Linear(400, 8)))
         module.loss = torch.compile(module.loss, backend=backend)
-        options = {"bucket_cap_mb": 1000 / 2**20}
+        options = {"bucket_cap_mb": 1}
         strategy = pl.strategies.DDPStrategy(**options) if stock else DPXStrategy(**options)
         pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, precision=64, max_steps=2).fit(
             module, on.loader(samples())
