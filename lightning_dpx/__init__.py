@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_dpx import optim
-    from lightning_dpx.functional import parallelize
-    from lightning_dpx.gradients.collectives import gather
-    from lightning_dpx.gradients.derivatives import grad, hvp, local
-    from lightning_dpx.gradients.replica import loss_weight
-    from lightning_dpx.monitor import PhaseMonitor
-    from lightning_dpx.strategy import DPXStrategy
+    from lightning_dpx.autograd.collectives import gather
+    from lightning_dpx.autograd.derivatives import grad, hvp, local
+    from lightning_dpx.autograd.replica import loss_weight
+    from lightning_dpx.parallel.function import parallelize
+    from lightning_dpx.profiler.monitor import PhaseMonitor
+    from lightning_dpx.strategy.strategy import DPXStrategy
 
 __all__ = ["DPXStrategy", "PhaseMonitor", "gather", "grad", "hvp", "local", "loss_weight", "optim", "parallelize"]
 
 # Loaded on first use, because TensorBoard and `dpx report` import this package and must not import torch.
 _HOMES = {
-    "DPXStrategy": "strategy",
-    "PhaseMonitor": "monitor",
-    "gather": "gradients.collectives",
-    "grad": "gradients.derivatives",
-    "hvp": "gradients.derivatives",
-    "local": "gradients.derivatives",
-    "loss_weight": "gradients.replica",
-    "parallelize": "functional",
+    "DPXStrategy": "strategy.strategy",
+    "PhaseMonitor": "profiler.monitor",
+    "gather": "autograd.collectives",
+    "grad": "autograd.derivatives",
+    "hvp": "autograd.derivatives",
+    "local": "autograd.derivatives",
+    "loss_weight": "autograd.replica",
+    "parallelize": "parallel.function",
 }
 
 

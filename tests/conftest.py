@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = _for_simulator(items, config.getoption("every_case"))
     # With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last.
     items.sort(
-        key=lambda item: item.path.stem in ("test_functional", "test_optimizers") or item.name == "test_docstrings"
+        key=lambda item: item.path.stem in ("test_function", "test_optimizers") or item.name == "test_docstrings"
     )
 
 

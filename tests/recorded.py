@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from lightning_dpx.profiler import rows as r
+from lightning_dpx.profiler.summary import Summary
+from lightning_dpx.profiler.timeline import NAMES
 from lightning_dpx.report.diagnosis import diagnose
 from lightning_dpx.report.model import Report
-from lightning_dpx.timing import rows as r
-from lightning_dpx.timing.summary import Summary
-from lightning_dpx.timing.timeline import NAMES
 
 SETTINGS = {
     "device": "cpu",

@@ -16,14 +16,14 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, Model
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from torch.utils.data import BatchSampler
 
-from lightning_dpx._private.trainer import hooks_skipped, train_without_end
-from lightning_dpx.batching.loaders import rebatched
 from lightning_dpx.cli.loggers import silence_loggers
-from lightning_dpx.monitor import PhaseMonitor
+from lightning_dpx.compat.trainer import hooks_skipped, train_without_end
+from lightning_dpx.data.sharding import rebatched
+from lightning_dpx.profiler.monitor import PhaseMonitor
+from lightning_dpx.profiler.summary import WARMUP_STEPS
 from lightning_dpx.report.costs import steady
 from lightning_dpx.report.model import write_json
-from lightning_dpx.strategy import DPXStrategy
-from lightning_dpx.timing.summary import WARMUP_STEPS
+from lightning_dpx.strategy.strategy import DPXStrategy
 
 # A trial measures as many steps as fit in this time, within these bounds.
 _SECONDS, _STEPS = 5.0, (12, 60)

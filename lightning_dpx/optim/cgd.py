@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dpx.gradients.derivatives import grad, products
+from lightning_dpx.autograd.derivatives import grad, products
 from lightning_dpx.optim.cg import as_vector, check_positive, shaped_like, solve
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from lightning_dpx.gradients.derivatives import products
+from lightning_dpx.autograd.derivatives import products
 from lightning_dpx.optim.cg import as_vector, check_positive, shaped_like, solve
 
 _HALVINGS = 8

@@ -73,7 +73,7 @@ def test_buckets_events_and_hooks(shapes):
 
 @pytest.mark.parametrize("shapes", [resnet50, bert_base])
 def test_at_full_size_there_are_no_more_all_reduces_than_stocks(shapes):
-    from lightning_dpx.gradients.buckets import _plan_for_nccl
+    from lightning_dpx.autograd.buckets import _plan_for_nccl
 
     parameters = [torch.empty(shape, device="meta") for shape in reversed(shapes())]
     stock, _ = torch.distributed._compute_bucket_assignment_by_size(parameters, [1 << 20, 25 << 20])

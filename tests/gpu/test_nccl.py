@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 from harness import free_port, in_processes
 
-from lightning_dpx.gradients.buckets import Flight, plan
-from lightning_dpx.gradients.hooks import GradientReadyHooks
-from lightning_dpx.gradients.processes import ProcessGroup
-from lightning_dpx.timing.clocks import DeviceClock
-from lightning_dpx.timing.timeline import Timeline, active
+from lightning_dpx.autograd.buckets import Flight, plan
+from lightning_dpx.autograd.hooks import GradientReadyHooks
+from lightning_dpx.distributed.processes import ProcessGroup
+from lightning_dpx.profiler.clocks import DeviceClock
+from lightning_dpx.profiler.timeline import Timeline, active
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ from harness import Net, every_mode, in_processes, mlp, run, samples, two_gpus
 from torch import nn
 
 from lightning_dpx import PhaseMonitor
-from lightning_dpx.timing import rows as r
-from lightning_dpx.timing import timeline as t
-from lightning_dpx.timing.clocks import DeviceClock
+from lightning_dpx.profiler import rows as r
+from lightning_dpx.profiler import timeline as t
+from lightning_dpx.profiler.clocks import DeviceClock
 
 pytestmark = pytest.mark.gpu
 

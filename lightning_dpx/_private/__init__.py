@@ -1,1 +1,0 @@
-"""Every underscore name of torch, torchmetrics and Lightning that this package uses."""

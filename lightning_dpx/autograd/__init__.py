@@ -1,0 +1,1 @@
+"""Turning each replica's derivatives into the global batch's."""

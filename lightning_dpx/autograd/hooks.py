@@ -1,0 +1,64 @@
+"""Our hooks on the parameters. They stay for the whole run, because registering them at every step is slow."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_dpx.compat.autograd import OwnHook, is_last_accumulation_hook
+
+
+class GradientReadyHooks:
+    """Tells `listener`, while there is one, the position of each parameter whose `.grad` has just been written."""
+
+    def __init__(self) -> None:
+        self.listener: Callable[[int], None] | None = None
+        self._handles: dict[int, RemovableHandle] = {}
+
+    def ensure(self, position: int, parameter: Tensor) -> None:
+        """Ours has to run after any hook of the user's, because the listener takes the gradient away."""
+        handle = self._handles.get(position)
+        if handle is None or not is_last_accumulation_hook(parameter, handle):
+            if handle is not None:
+                handle.remove()
+            hook = OwnHook(partial(self._ready, position))
+            self._handles[position] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def _ready(self, position: int, parameter: Tensor) -> None:
+        if self.listener is not None:
+            self.listener(position)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+
+class GradientMask:
+    """Turns the gradients of a pass into zeros, NaN included, if a flag on the device is false."""
+
+    def __init__(self) -> None:
+        #: The flag, during such a pass.
+        self.keep: Tensor | None = None
+        self._handles: dict[Tensor, RemovableHandle] = {}
+
+    def ensure(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and parameter not in self._handles:
+                self._handles[parameter] = parameter.register_hook(OwnHook(self._masked))
+
+    def _masked(self, gradient: Tensor | None) -> Any:
+        if self.keep is None or gradient is None:
+            return None
+        keep = self.keep.to(gradient.device)
+        if not gradient.is_sparse:
+            return torch.where(keep, gradient, 0)
+        gradient = gradient.coalesce()
+        values = torch.where(keep, gradient.values(), 0)
+        return torch.sparse_coo_tensor(gradient.indices(), values, gradient.shape, check_invariants=False)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()

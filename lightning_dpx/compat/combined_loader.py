@@ -1,0 +1,89 @@
+"""Lightning's `CombinedLoader`, while it holds proxies in place of the user's loaders."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+
+from lightning_dpx.compat.loaders import has_state
+from lightning_dpx.compat.modules import tree_unflatten
+from lightning_dpx.compat.patches import replaced
+
+
+class Loaders(CombinedLoader):
+    """Iterates our proxies, and shows the user plain loaders."""
+
+    runner: Any
+    #: The loop's own class of `CombinedLoader`, and the loop if it is the one that trains.
+    stock: type
+    fit_loop: Any
+    #: Set while resuming: a pass has its length, and yields nothing.
+    waiting = False
+    #: The loaders with a state, if Lightning fetches a batch ahead, as it does when a pass has no length.
+    _read_ahead: tuple[Any, ...] = ()
+
+    @property
+    def iterables(self) -> Any:
+        return tree_unflatten([getattr(loader, "view", loader) for loader in self._flattened], self._spec)
+
+    def __iter__(self) -> Any:
+        if self.waiting:
+            self._drop_pass()
+            return self
+        self.runner.begin_pass(self._flattened, self._mode, training=self.fit_loop is not None)
+        super().__iter__()
+        ahead = isinstance(getattr(self.fit_loop, "_data_fetcher", None), _PrefetchDataFetcher)
+        self._read_ahead = tuple(filter(has_state, self._flattened)) if ahead and sized_len(self) is None else ()
+        return self
+
+    def __next__(self) -> Any:
+        if self.waiting:
+            raise StopIteration
+        for loader in self._read_ahead:
+            loader.keep_position()
+        batch = super().__next__()
+        if self.fit_loop is not None:
+            self.runner.bookmark.inside_pass(fetched=True)
+        return batch
+
+    def _drop_pass(self) -> None:
+        """Keep only what tells Lightning the length of a pass."""
+        self._iterator = _SUPPORTED_MODES[self._mode]["iterator"](self._flattened, self._limits)
+
+    def make_plain(self) -> None:
+        """Become what Lightning would have left behind."""
+        self.flattened = self.runner.close_loaders(self._flattened)
+        if self._iterator is not None:
+            self._drop_pass()
+        self.__class__ = self.stock
+        for name in ("runner", "stock", "fit_loop", "waiting", "_read_ahead"):
+            vars(self).pop(name, None)
+
+
+@contextmanager
+def combining(loop: Any, runner: Any, trains: bool) -> Iterator[None]:
+    """Have the loop keep its loaders in a `Loaders`. Lightning writes into a `CombinedLoader`, so it gets a copy."""
+    source = loop._data_source
+
+    def dataloader() -> CombinedLoader:
+        loaders: Any = type(source).dataloader(source)
+        if isinstance(loaders, CombinedLoader):
+            combined: Any = copy.copy(loaders)
+        else:
+            combined = CombinedLoader(loaders, "max_size_cycle" if trains else "sequential")
+        stock = type(combined)
+        combined.__class__ = Loaders if stock is CombinedLoader else type(stock.__name__, (Loaders, stock), {})
+        combined.runner, combined.stock, combined.fit_loop = runner, stock, loop if trains else None
+        return combined
+
+    try:
+        with replaced(source, "dataloader", dataloader):
+            yield
+    finally:
+        if isinstance(loop._combined_loader, Loaders):
+            loop._combined_loader.make_plain()

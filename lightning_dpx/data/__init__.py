@@ -1,0 +1,1 @@
+"""Which replica gets which samples, and which random numbers."""

@@ -1,0 +1,201 @@
+"""Sharding data that has no indices, and keeping ranks in step on data that the user has sharded."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import compress, count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_dpx.compat.loaders import altered, has_plain_iter
+from lightning_dpx.data.context import Seat
+from lightning_dpx.data.plan import Sharing, cut, groups, shard_sizes
+from lightning_dpx.data.shards import Shards, guess_size
+from lightning_dpx.data.source import Source
+from lightning_dpx.nested import leaves
+
+# Ranks whose first batches are all alike are reading the same stream.
+_ALIKE_BATCHES = 3
+
+
+def can_rebatch(loader: Any) -> bool:
+    """Whether the loader collates a stream of samples, and nothing of the user's sees its batches afterwards."""
+    return isinstance(loader, DataLoader) and loader.batch_size is not None and has_plain_iter(loader)
+
+
+class _CollateShards:
+    def __init__(self, collate: Callable[[Any], Any], sharing: Sharing) -> None:
+        self._collate, self._sharing = collate, sharing
+
+    def __call__(self, samples: list[Any]) -> list[Any]:
+        sizes = shard_sizes(len(samples), self._sharing.replicas, self._sharing.full)
+        return [sizes, [self._collate(shard) for shard in cut(samples, sizes) if shard]]
+
+
+class StreamSource(Source):
+    """Yields `Shards` for all replicas from one stream."""
+
+    def __init__(self, loader: Any, replicas: int, per_device: bool, keep_last: bool) -> None:
+        self._rebatched = can_rebatch(loader)
+        drop_last = getattr(loader, "drop_last", False) is True and not keep_last
+        size = loader.batch_sampler.batch_size if self._rebatched else None
+        self.sharing = Sharing(replicas, replicas if per_device else 1, size, drop_last)
+        self.view, self.loader = loader, altered(loader) if isinstance(loader, DataLoader) else loader
+        if self._rebatched:
+            full = self.sharing.full
+            batches = copy.copy(loader.batch_sampler)
+            batches.batch_size, batches.drop_last = full, drop_last
+            self.view = altered(loader, batch_size=full, drop_last=drop_last, batch_sampler=batches)
+            self.loader = altered(self.view, collate_fn=_CollateShards(loader.collate_fn, self.sharing))
+
+    def __len__(self) -> int:
+        return len(self.loader) if self._rebatched else self.sharing.steps(len(self.loader))
+
+    def __iter__(self) -> Iterator[Shards]:
+        if self._rebatched:
+            return (Shards(sizes, batches).without_empty() for sizes, batches in self.loader)
+        replicas = self.sharing.replicas
+        return (
+            Shards([*map(guess_size, batches), *[0] * (replicas - len(batches))], batches).without_empty()
+            for batches in groups(iter(self.loader), replicas, self.sharing.drop_last)
+        )
+
+
+class _Across(Source):
+    """A source of one process, spread across all of them."""
+
+    def __init__(self, source: Source, seat: Seat, filler: bool) -> None:
+        assert seat.group is not None
+        self.source, self._seat, self._group, self._filler = source, seat, seat.group, filler
+        self.loader, self.view, self.sharing = source.loader, source.view, source.sharing
+
+
+class Dealt(_Across):
+    """Rank 0 reads the stream and sends each rank its shard, so the order is shared however the stream is shuffled."""
+
+    @property
+    def reader(self) -> Source | None:
+        return None if self._group.rank else self.source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Shards]:
+        with self._seat.shared_randomness():
+            return self._receive() if self._group.rank else self._send(iter(self.source))
+
+    def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
+        for shards in source:
+            spare = shards.batches[:1] if self._filler else []
+            ranks = range(self._group.size)
+            yield Shards(*self._group.deal([(shards.counts, shards.batches[r : r + 1] or spare) for r in ranks]))
+        self._group.deal([None] * self._group.size)
+
+    def _receive(self) -> Iterator[Shards]:
+        while (parcel := self._group.deal(None)) is not None:
+            yield Shards(*parcel)
+
+
+class Aligned(_Across):
+    """Each rank fetches for itself. The ranks tell each other their counts, and go on until all have run out."""
+
+    def __init__(
+        self,
+        source: Source,
+        seat: Seat,
+        filler: bool,
+        *,
+        length: int | None,
+        own_data: bool = False,
+        suspicious: bool = False,
+    ) -> None:
+        """With `suspicious`, it raises if the ranks turn out to read the same data."""
+        super().__init__(source, seat, filler)
+        self._length, self.reads_own_data, self._suspicious = length, own_data, suspicious
+        self._resumes_at_end = False
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("The loader has no length.")
+        return self._length if self.reads_own_data else len(self.source)
+
+    @property
+    def reader(self) -> Source:
+        return self.source
+
+    @property
+    def global_batch(self) -> int | None:
+        return self.sharing.full and self.sharing.full * (self._seat.replicas if self.reads_own_data else 1)
+
+    @property
+    def fetches_per_step(self) -> int | None:
+        return self.source.fetches_per_step
+
+    def resume(self, steps: int, ran_out: bool) -> None:
+        self._resumes_at_end = ran_out
+        self.source.resume(0 if ran_out else steps, ran_out)
+
+    def __iter__(self) -> Iterator[Shards]:
+        self.ran_out, self._resumes_at_end = self._resumes_at_end, False
+        with self._seat.own_randomness() if isinstance(self.source, StreamSource) else self._seat.shared_randomness():
+            return self._align(iter(() if self.ran_out else self.source))
+
+    def _align(self, source: Iterator[Shards]) -> Iterator[Shards]:
+        group, spare = self._group, None
+        for step in count():
+            with self._seat.own_randomness():
+                own = next(source, None)
+            self.ran_out = own is None
+            batch = own.batches[0] if own is not None and own.batches else None
+            samples = 0 if own is None or batch is None else own.counts[0 if self.reads_own_data else group.rank]
+            spare = spare if batch is None else batch
+            digest = _digest(batch) if self._suspicious and samples else None
+            counts, digests, ended, lacking = zip(
+                *group.meet("the next batch", (samples, digest, self.ran_out, spare is None))
+            )
+            if self._suspicious and (any(counts) or all(ended)):
+                self._compare(digests, step, all(ended))
+            if all(ended):
+                return
+            if self._filler and any(counts) and any(lacking):
+                spare = self._borrow(counts, lacking, spare)
+            if samples and own is not None:
+                yield Shards(counts, own.batches, own.indices)
+            else:
+                yield Shards(counts, [copy.deepcopy(spare)] if self._filler and any(counts) else [])
+
+    def _borrow(self, counts: tuple[int, ...], lacking: tuple[bool, ...], spare: Any) -> Any:
+        """A rank that has had no batch yet gets its filler from one that has."""
+        group, lender = self._group, next(rank for rank, samples in enumerate(counts) if samples)
+        if group.rank == lender:
+            for rank in compress(count(), lacking):
+                group.send(spare, rank)
+        return group.receive(lender) if lacking[group.rank] else spare
+
+    def _compare(self, digests: tuple[Any, ...], step: int, ended: bool) -> None:
+        if not ended and (digests[0] is None or len(set(digests)) > 1):
+            self._suspicious = False
+        elif step if ended else step + 1 >= min(_ALIKE_BATCHES, self._length or _ALIKE_BATCHES):
+            raise RuntimeError(
+                "Every rank's loader began with the same batches, so each sample would be used once for each rank. Set"
+                " `DPXStrategy(split_iterable=True)` to have the batches dealt out, or shard the data by"
+                " `trainer.global_rank`. If the ranks are meant to read the same, set `split_iterable=False`."
+            )
+
+
+def _digest(batch: Any) -> int | None:
+    digest = None
+    for leaf in leaves(batch):
+        if isinstance(leaf, torch.Tensor):
+            data: Any = leaf.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        elif isinstance(leaf, np.ndarray | np.generic):
+            data = leaf.tobytes()
+        elif isinstance(leaf, str | bytes | int | float):
+            data = repr(leaf).encode()
+        else:
+            continue
+        digest = zlib.crc32(data, digest or 0)
+    return digest

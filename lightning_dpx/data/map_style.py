@@ -1,0 +1,222 @@
+"""Sharding a map-style loader by its indices, before anything is fetched or collated."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import nullcontext
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
+
+from lightning_dpx.compat.loaders import (
+    altered,
+    has_plain_iter,
+    has_state,
+    is_plain_batch_sampler,
+    is_torchdata_loader,
+)
+from lightning_dpx.data.context import Seat
+from lightning_dpx.data.plan import Sharing, groups
+from lightning_dpx.data.sampler import Feed, FeedIterator
+from lightning_dpx.data.shards import Shards, guess_size
+from lightning_dpx.data.source import Source
+from lightning_dpx.data.tensor_dataset import quickened
+
+Plan = tuple[list[int], list[Any]]
+
+
+class IndexedSource(Source):
+    """Yields `Shards`. The user's loader, whatever its class, fetches and collates each shard as a batch of its own."""
+
+    def __init__(self, loader: DataLoader, seat: Seat, per_device: bool, *, filler: bool, keep_last: bool) -> None:
+        self._seat, self._filler = seat, filler
+        attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        sampler = getattr(loader, attribute)
+        #: Whether each item of the dataset is a whole batch, whose size shows only once it is fetched.
+        self.ready_made = attribute == "sampler" and not isinstance(sampler, BatchSampler)
+        #: Whether the user's code may turn a shard into None, as a `collate_fn` that drops damaged samples does.
+        self.may_yield_none = loader.collate_fn is not default_collate or not has_plain_iter(loader)
+        plain = is_plain_batch_sampler(sampler)
+        if plain and keep_last:
+            sampler = BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
+        self._sampler = sampler
+        self.sharing = Sharing(
+            seat.replicas,
+            seat.replicas if per_device else 1,
+            sampler.batch_size if plain else None,
+            getattr(sampler, "drop_last", False) is True and not keep_last and not self.ready_made,
+        )
+        #: Set when several loaders have to be cut alike: the shard sizes at each step of the epoch.
+        self.sizes_at: Callable[[int], Sequence[int]] | None = None
+        self.steps_in_epoch = 0
+        self._plans: deque[Plan] = deque()
+        self._sampler_ended = False
+        self._sampler_has_state = has_state(sampler) or has_state(getattr(sampler, "sampler", None))
+        #: While resuming: the steps of this pass that are done, and the samples that it has in all.
+        self._done = 0
+        self._samples: int | None = None
+        self._generator_state: torch.Tensor | None = None
+        feed = Feed(sampler, self._feed, lambda: len(self) * len(seat.local))
+        changes: dict[str, Any] = {attribute: feed, "in_order": True}
+        if loader.prefetch_factor:
+            changes["prefetch_factor"] = loader.prefetch_factor * len(seat.local)
+        if is_torchdata_loader(loader):
+            changes["snapshot_every_n_steps"] = 1  # any other could fall between two shards of a step
+        elif has_state(loader) and self.sharing.full and not per_device:
+            changes["batch_size"] = self.sharing.full // len(seat.local)  # in case it counts its samples by this
+        self.loader = quickened(altered(loader, **changes))
+        whole: Any = Feed(sampler, self._global_batches, self.__len__)
+        if self.sharing.full:
+            whole = BatchSampler(sampler.sampler, self.sharing.full, self.sharing.drop_last)
+        self.view = loader if self.ready_made or seat.replicas == 1 else altered(loader, **{attribute: whole})
+
+    def __len__(self) -> int:
+        return self.sharing.steps(len(self._sampler))
+
+    def _global_batches(self, batches: FeedIterator) -> Iterator[list[Any]]:
+        return (list(chain(*shards)) for shards in self.sharing.deal(batches.source))
+
+    def batch_at(self, step: int) -> tuple[int, int]:
+        """For a plain batch sampler: the size of the global batch at a step of the epoch, and its full size."""
+        full = self.sharing.full
+        assert full is not None
+        return min(full, len(self._sampler.sampler) - step * full), full
+
+    @property
+    def fetches_per_step(self) -> int | None:
+        return None if self._sampler_has_state else len(self._seat.local)
+
+    def resume(self, steps: int, ran_out: bool) -> None:
+        self._done = steps
+        if generator := getattr(getattr(self._sampler, "sampler", None), "generator", None):
+            self._generator_state = generator.get_state()
+        if self.sharing.full and isinstance(self._sampler.sampler, Sized):
+            self._samples = len(self._sampler.sampler)
+
+    def __iter__(self) -> Iterator[Shards]:
+        self._plans, self._sampler_ended = deque(), False
+        with self._seat.shared_randomness():
+            return self._assemble(iter(self.loader), self._plans)
+
+    def _assemble(self, batches: Iterator[Any], plans: deque[Plan]) -> Iterator[Shards]:
+        # A subclass whose `__iter__` is a generator draws the epoch's seeds only with its first batch.
+        lazy = isinstance(batches, Generator)
+        doubtful = self._seat.group is not None and self.may_yield_none
+        while True:
+            if plans and not plans[0][1]:
+                yield Shards(plans.popleft()[0], [], [])
+                continue
+            with self._seat.shared_randomness() if lazy else self._seat.own_randomness():
+                first, lazy = next(batches, _END), False
+            if self._done:
+                self._forget_skipped(plans)
+            while plans and not plans[0][1]:
+                yield Shards(plans.popleft()[0], [], [])
+            if first is _END:
+                return
+            if not plans:
+                raise RuntimeError(
+                    f"`{type(self.loader).__name__}` yielded a batch that its batch sampler did not ask for, so it"
+                    " cannot be sharded. Shard it yourself and set `Trainer(use_distributed_sampler=False)`."
+                )
+            counts, indices = plans.popleft()
+            local = [first, *(next(batches) for _ in indices[1:])]
+            if self.ready_made:
+                for rank, batch in zip(self._seat.local, local):
+                    counts[rank] = counts[rank] and guess_size(batch)
+            self.steps_in_epoch += 1
+            wanted = self._filler or counts[self._seat.local[0]]
+            shards = Shards(counts, local, indices) if wanted else Shards(counts, [], [])
+            shards.counts_are_planned = doubtful
+            yield shards.without_empty() if self._seat.group is None else shards
+
+    def _forget_skipped(self, plans: deque[Plan]) -> None:
+        """A loader may resume by reading and dropping the batches that it had yielded. Drop their plans too."""
+        if self._sampler_ended and isinstance(self._sampler, Sized):
+            skipped = len(plans) - (len(self) - self._done)
+        else:
+            prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+            skipped = len(plans) - 1 - prefetched // len(self._seat.local)
+        for _ in range(skipped):
+            plans.popleft()
+        self._done = 0
+
+    def _feed(self, feed: FeedIterator) -> Iterator[Any]:
+        plans, group = self._plans, self._seat.group
+        self._sampler_has_state |= has_state(feed)
+        with self._seat.shared_randomness():
+            replayed = None if group is None else self._replayable()
+            batches = self._remaining(feed, feed.source if replayed is None else iter(replayed))
+        planned = self._planned(([index] for index in batches) if self.ready_made else batches, replayed is not None)
+        while True:
+            with self._seat.shared_randomness() if replayed is None else nullcontext():
+                plan = next(planned, None)
+            if plan is None:
+                self._sampler_ended = True
+                return
+            plans.append(plan)
+            for indices in plan[1]:
+                yield indices[0] if self.ready_made else indices
+
+    def _remaining(self, feed: FeedIterator, batches: Iterator[Any]) -> Iterator[Any]:
+        """When resuming, make up for a loader that has not put its sampler all the way back to where it was."""
+        if self._done and is_torchdata_loader(self.loader) and has_state(feed) and not feed.state_loaded:
+            # 0.1.0 saved no state of the sampler. Draw its first order again, and skip what is done.
+            if self._generator_state is not None:
+                self._sampler.sampler.generator.set_state(self._generator_state)
+            return islice(self._sampler, self._done * self.sharing.factor, None)
+        if not self._done or self._samples is None or self._sampler_has_state:
+            return batches
+        # One that counts only this process's samples starts its sampler too early.
+        assert self.sharing.full and self.sharing.batch_size
+        indices = list(chain.from_iterable(batches))
+        dropped = self._samples % self.sharing.batch_size if self.sharing.drop_last else 0
+        if len(indices) < self._samples - dropped:
+            del indices[: max(0, len(indices) - (self._samples - dropped - self._done * self.sharing.full))]
+        return groups(indices, self.sharing.batch_size)
+
+    def _planned(self, batches: Iterator[Any], replayed: bool) -> Iterator[Plan]:
+        """For each step, all shard sizes and this process's indices. All processes follow the first one's sampler."""
+        group, first_step, sizes_at = self._seat.group, self.steps_in_epoch, self.sizes_at
+        dealt = self.sharing.deal(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
+        if group is None or replayed:
+            yield from (_plan(shards, self._seat.local, self._filler) for shards in dealt)
+        elif group.rank == 0:
+            # A rank with nothing to fetch would ask for the next step's indices while this one waits for it.
+            for shards in dealt:
+                yield group.deal([_plan(shards, [rank], filler=True) for rank in range(group.size)])
+            group.deal([None] * group.size)
+        else:
+            yield from iter(lambda: group.deal(None), None)
+
+    def _replayable(self) -> Any:
+        """A sampler that gives rank 0's order here too, if torch's own samplers make that order."""
+        batches, group = self._sampler, self._seat.group
+        assert group is not None
+        sampler = batches if self.ready_made else batches.sampler if type(batches) is BatchSampler else None
+        if type(sampler) is SequentialSampler:
+            return batches
+        if type(sampler) is not RandomSampler:
+            return None
+        twin = copy.copy(sampler)
+        twin.generator = torch.Generator()
+        if sampler.generator is None:
+            seed = int(torch.empty((), dtype=torch.int64).random_())  # the one draw that `RandomSampler` makes
+            twin.generator.manual_seed(group.meet("a new shuffle", seed)[0])
+        elif sampler.replacement or sampler.num_samples > len(sampler.data_source):
+            return None
+        else:
+            state = sampler.generator.get_state()
+            group.copy_from(0, [state])
+            twin.generator = sampler.generator.set_state(state)
+        return twin if self.ready_made else BatchSampler(twin, batches.batch_size, batches.drop_last)
+
+
+def _plan(shards: list[Any], ranks: Iterable[int], filler: bool) -> Plan:
+    own = [shards[rank] for rank in ranks if len(shards[rank])]
+    return [len(shard) for shard in shards], own or ([shards[0]] if filler else [])
+
+
+_END = object()

@@ -1,0 +1,156 @@
+"""Choosing how each of the user's loaders is shared among the replicas."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+
+from lightning_dpx.compat.loaders import altered, is_plain_batch_sampler
+from lightning_dpx.data.context import Seat
+from lightning_dpx.data.iterable import Aligned, Dealt, StreamSource, can_rebatch
+from lightning_dpx.data.map_style import IndexedSource
+from lightning_dpx.data.plan import joint_sizes
+from lightning_dpx.data.rng import RankSeeder
+from lightning_dpx.data.source import Source
+
+
+@dataclass(frozen=True)
+class Rules:
+    per_device: bool
+    split_iterable: bool | None
+    #: Whether the user has told the Trainer to leave samplers alone.
+    presharded: bool
+    training: bool
+    predicting: bool
+
+
+def shard(loader: Any, seat: Seat, rules: Rules) -> Source:
+    """With several processes, all of them make this call together."""
+    source = _source_for(loader, seat, rules)
+    if seat.group is not None and isinstance(source.loader, DataLoader):
+        source.loader.worker_init_fn = RankSeeder(seat.group.rank, source.loader.worker_init_fn)
+    return source
+
+
+def _source_for(loader: Any, seat: Seat, rules: Rules) -> Source:
+    indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    group = seat.group
+    own_data = group is not None and (
+        (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
+    )
+    filler = rules.training and group is not None
+    source: Source
+    if own_data:
+        assert group is not None
+        loader = loader if rules.per_device else _with_share_of_batch(loader, seat.replicas)
+        if indexed:
+            source = IndexedSource(loader, seat.alone(), True, filler=False, keep_last=rules.predicting)
+        else:
+            source = StreamSource(loader, 1, True, rules.predicting)
+        lengths = group.meet("a new loader", _length(source))
+        length = None if None in lengths else max(lengths)
+        suspicious = not indexed and rules.split_iterable is None
+        return Aligned(source, seat, filler, length=length, own_data=True, suspicious=suspicious)
+
+    if indexed:
+        loader = _agreed(loader, seat)
+        source = IndexedSource(loader, seat, rules.per_device, filler=filler, keep_last=rules.predicting)
+        whole = source.ready_made
+        # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
+        if group is not None and (whole or (rules.training and source.may_yield_none)):
+            source = Aligned(source, seat, filler, length=_length(source))
+    else:
+        source = StreamSource(loader, seat.replicas, rules.per_device, rules.predicting)
+        whole = not can_rebatch(loader)
+        source = source if group is None else Dealt(source, seat, filler)
+    if whole and not rules.per_device:
+        raise _uncuttable()
+    full = source.sharing.full
+    if rules.training and full is not None and full < seat.replicas:
+        raise ValueError(
+            f'You set `DPXStrategy(batch="global")` with `batch_size={full}`, which cannot be shared among'
+            f' {seat.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
+        )
+    return source
+
+
+def cut_alike(sources: Sequence[Any], cycling: bool, steps_done: int) -> None:
+    """Before an epoch of several loaders side by side: have each step's batches cut in the same proportions."""
+    sources = [s.source if isinstance(s, Aligned) and not s.reads_own_data else s for s in sources]
+    if len(sources) < 2 or not all(isinstance(s, IndexedSource) and s.sharing.full and _length(s) for s in sources):
+        return
+
+    def sizes(which: int, step: int) -> list[int]:
+        batches = [s.batch_at(step % len(s)) if cycling or step < len(s) else (0, 0) for s in sources]
+        return joint_sizes(batches, sources[0].sharing.replicas)[which]
+
+    for which, source in enumerate(sources):
+        source.sizes_at, source.steps_in_epoch = partial(sizes, which), steps_done
+
+
+def _uncuttable() -> ValueError:
+    return ValueError(
+        'You set `DPXStrategy(batch="global")`, but the loader yields ready-made batches, which are never cut. Use'
+        ' `batch="per_device"`, or give the DataLoader a `batch_size`.'
+    )
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _has_distributed_sampler(loader: DataLoader) -> bool:
+    samplers = [loader.sampler, loader.batch_sampler]
+    return any(isinstance(s, DistributedSampler) for s in samplers + [getattr(s, "sampler", None) for s in samplers])
+
+
+def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
+    """For data that the user has sharded: a loader whose batches make the user's batch size together."""
+    batches: Any = getattr(loader, "batch_sampler", None)
+    if not is_plain_batch_sampler(batches):
+        raise _uncuttable()
+    size, left_over = divmod(batches.batch_size, replicas)
+    if left_over:
+        raise ValueError(
+            f'You set `DPXStrategy(batch="global")` on data that each rank reads for itself, but `batch_size='
+            f"{batches.batch_size}` does not divide among {replicas} devices. Make it a multiple of {replicas}."
+        )
+    return rebatched(loader, size)
+
+
+def rebatched(loader: Any, size: int) -> DataLoader:
+    """A copy of a loader that has a plain batch sampler, with another batch size."""
+    batches = loader.batch_sampler
+    return altered(loader, batch_size=size, batch_sampler=type(batches)(batches.sampler, size, batches.drop_last))
+
+
+def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:
+    """Check that an index means the same sample on every rank, and have all ranks read equally far ahead."""
+    if seat.group is None:
+        return loader
+    dataset, split = loader.dataset, 0
+    while isinstance(dataset, Subset):
+        if not isinstance(dataset.indices, range):
+            split = zlib.crc32(np.ascontiguousarray(dataset.indices).data, split)
+        else:
+            split = zlib.crc32(repr(dataset.indices).encode(), split)
+        dataset = dataset.dataset
+    own = ((_length(loader.dataset), split, loader.batch_size), (loader.num_workers, loader.prefetch_factor or 0))
+    contents, workers = zip(*seat.group.meet("a new loader", own))
+    if len(set(contents)) > 1:
+        raise ValueError(
+            "The ranks' loaders differ in their length, their batch size or the indices of their `Subset`. If a random"
+            " split made them, call `seed_everything` first. If you have sharded the data yourself, set"
+            " `Trainer(use_distributed_sampler=False)`."
+        )
+    num_workers, prefetch_factor = min(workers)
+    if num_workers:
+        return altered(loader, num_workers=num_workers, prefetch_factor=prefetch_factor)
+    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)

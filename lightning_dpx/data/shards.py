@@ -1,0 +1,60 @@
+"""One global batch, as the replicas of this process hold it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_dpx.compat.modules import tree_flatten, tree_unflatten
+from lightning_dpx.data.plan import proportional
+from lightning_dpx.nested import leaves
+
+
+class Shards:
+    __slots__ = ("batches", "counts", "counts_are_planned", "indices")
+
+    def __init__(self, counts: Sequence[int], batches: list[Any], indices: list[Any] | None = None) -> None:
+        #: The real samples of every replica, in all processes.
+        self.counts = tuple(counts)
+        #: A batch for each replica of this process that runs the step. It is filler if that replica's count is zero.
+        self.batches = batches
+        #: The dataset indices of each of those batches, where they are known.
+        self.indices = indices
+        #: Whether the counts are those of the indices, while another process's shard may have come out as None.
+        self.counts_are_planned = False
+
+    def without_empty(self) -> "Shards":
+        """For a process that holds every shard: leave out those that `collate_fn` has turned into None."""
+        kept = [rank for rank, batch in enumerate(self.batches) if batch is not None]
+        if len(kept) == len(self.batches):
+            return self
+        counts = [self.counts[rank] for rank in kept] + [0] * (len(self.counts) - len(kept))
+        return Shards(counts, [self.batches[r] for r in kept], self.indices and [self.indices[r] for r in kept])
+
+
+def combine(tree: Any) -> Shards:
+    """Turn several loaders' shards, in whatever structure the user gave the loaders, into shards of that structure."""
+    if isinstance(tree, Shards):
+        return tree
+    entries, structure = tree_flatten(tree)
+    present = [leaf for leaf in entries if leaf is not None]
+    parts = [leaf for leaf in present if any(leaf.counts)]
+    if not parts:
+        return present[0]
+    if not all(proportional(parts[0].counts, part.counts) for part in parts):
+        raise RuntimeError(
+            f"The loaders' batches came out in shards of {' and '.join(str(list(part.counts)) for part in parts)}"
+            " samples, so no one weight fits a replica's loss. Set `drop_last=True` on each loader, give each the"
+            " same number of batches on every replica, and have no `collate_fn` return None."
+        )
+    batches = [
+        tree_unflatten([leaf.batches[i] if leaf in parts else None for leaf in entries], structure)
+        for i in range(len(parts[0].batches))
+    ]
+    return Shards(parts[0].counts, batches)
+
+
+def guess_size(batch: Any) -> int:
+    """The samples in a batch that came ready-made: the length of its first array, as Lightning assumes."""
+    for leaf in leaves(batch):
+        if shape := getattr(leaf, "shape", None):
+            return max(1, shape[0])
+    return len(batch) if isinstance(batch, list) and batch else 1

@@ -1,0 +1,1 @@
+"""Collective calls among replicas, be they processes or threads."""

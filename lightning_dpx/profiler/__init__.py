@@ -1,0 +1,1 @@
+"""`PhaseMonitor`, and the clocks and timelines behind it."""

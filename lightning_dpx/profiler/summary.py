@@ -1,0 +1,145 @@
+"""Any number of steps, summed up in bounded memory."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_dpx.profiler import rows as r
+from lightning_dpx.profiler.stall import Slowest
+from lightning_dpx.profiler.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
+from lightning_dpx.report.phases import PHASES
+
+WARMUP_STEPS = 5
+_SAMPLED_STEPS = 2048
+_HISTORY_POINTS = 120
+
+
+def _named(seconds: np.ndarray, names: tuple[str, ...] = PHASES) -> dict[str, float]:
+    return dict(zip(names, np.round(seconds * 1000, 6).tolist()))
+
+
+class Summary:
+    def __init__(self, ranks: list[int], threads: bool, sees_communication: bool) -> None:
+        self.ranks, self._threads, self._sees_communication = ranks, threads, sees_communication
+        self.steps = 0
+        self._warmup = np.zeros((len(ranks), 0, r.WIDTH))
+        self._totals = np.zeros((len(ranks), r.WIDTH))
+        self._slowest = Slowest(len(ranks))
+        self._largest_batch = 0
+        self._solo: tuple[float, float] | None = None
+        self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
+        self._random = np.random.default_rng(0)
+        #: Sums of the phases over runs of `_stride` steps.
+        self._history = np.zeros((_HISTORY_POINTS, r.IN_STEP))
+        self._stride = 1
+
+    def keep(self, ranks: list[int]) -> None:
+        """Go on with only these ranks."""
+        kept = [self.ranks.index(rank) for rank in ranks]
+        self.ranks, self._warmup, self._totals = ranks, self._warmup[kept], self._totals[kept]
+        self._slowest.keep(kept)
+
+    def add(self, rows: np.ndarray) -> dict[str, float]:
+        """Take rows indexed by rank, step and column, and return the scalars to log for them."""
+        rows = r.attribute(rows, self._threads, self._sees_communication)
+        self._largest_batch = max(self._largest_batch, int(rows[:, :, r.SAMPLES].sum(0).max()))
+        self._note_solo(rows)
+        missing = WARMUP_STEPS - self._warmup.shape[1]
+        self._warmup, rows = np.concatenate([self._warmup, rows[:, :missing]], 1), rows[:, missing:]
+        if not rows.shape[1]:
+            return {}
+        self._totals += rows.sum(1)
+        self._slowest.add(rows, WARMUP_STEPS + self.steps + 1)
+        phases = rows[:, :, : r.IN_STEP].mean(0)
+        numbers = self.steps + np.arange(len(phases))
+        self.steps += len(phases)
+
+        slots = np.where(numbers < _SAMPLED_STEPS, numbers, self._random.integers(0, numbers + 1))
+        self._sample[slots[slots < _SAMPLED_STEPS]] = phases[slots < _SAMPLED_STEPS]
+        while self.steps > self._stride * _HISTORY_POINTS:
+            halved = self._history.reshape(-1, 2, r.IN_STEP).sum(1)
+            self._history, self._stride = np.concatenate([halved, np.zeros_like(halved)]), self._stride * 2
+        np.add.at(self._history, numbers // self._stride, phases)
+        return scalars(_named(phases.mean(0)), float(rows[:, :, r.SAMPLES].sum()) / len(phases))
+
+    @property
+    def empty(self) -> bool:
+        return not self._warmup.shape[1]
+
+    def figures(self, device_clock: bool) -> dict[str, Any]:
+        """The report's measured keys. A run that ended during warm-up gets the means of what there is."""
+        warmup = self._warmup
+        means = self._totals / self.steps if self.steps else warmup.mean(1)
+        sample = self._sample[: self.steps] if self.steps else warmup[:, :, : r.IN_STEP].mean(0)
+        sample = np.column_stack([sample, sample.sum(1)])
+        median, p95 = np.percentile(sample, [50, 95], axis=0)
+        return {
+            "global_batch": self._largest_batch,
+            "steps": self.steps,
+            "warmup_steps": warmup.shape[1],
+            **self._of_means(means, device_clock),
+            "median_ms": _named(median, (*PHASES, "step")),
+            "p95_ms": _named(p95, (*PHASES, "step")),
+            "stall": self._stall(device_clock),
+            "aside_s": {
+                "warmup": float(warmup[0, :, : r.IN_STEP].sum()),
+                "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
+                "checkpoint": float(self._totals[0, CHECKPOINT] + warmup[0, :, CHECKPOINT].sum()),
+            },
+            "history": self._history_points(),
+        }
+
+    def _of_means(self, means: np.ndarray, device_clock: bool) -> dict[str, Any]:
+        mean = means.mean(0)
+        phases = _named(mean[: r.IN_STEP])
+        step_ms, samples = sum(phases.values()), float(means[:, r.SAMPLES].sum())
+        link_s = mean[r.HIDDEN] + mean[COMMUNICATION]
+        figures = {
+            "step_ms": step_ms,
+            "samples_per_s": samples / step_ms * 1000,
+            "phases_ms": phases,
+            "host_phases_ms": _named(mean[r.HOST : r.HOST + r.IN_STEP]) if device_clock else None,
+            "ranks": [{"rank": rank, "phases_ms": _named(row[: r.IN_STEP])} for rank, row in zip(self.ranks, means)],
+            "communication": {
+                **_named(mean[[r.HIDDEN, COMMUNICATION, WAIT]], ("hidden_ms", "exposed_ms", "wait_ms")),
+                "bytes": round(mean[r.BYTES]),
+                "bytes_per_s": round(mean[r.BYTES] / link_s) if link_s else 0,
+            },
+            "products_per_step": float(means[0, r.PRODUCTS]),
+            "starved_share": float(mean[r.STARVED]),
+        }
+        if self._threads:
+            figures["handover_ms"] = float(mean[r.HANDOVER] * 1000)
+        if self._solo and self._solo[0]:
+            figures["uncontended_compute_ms"] = float(self._solo[1] * 1000 * samples / -self._solo[0])
+        return figures
+
+    def _stall(self, device_clock: bool) -> dict[str, Any] | None:
+        if self.steps < 2:
+            return None
+        others = (self._totals - self._slowest.rows) / (self.steps - 1)
+        stall = self._slowest.stall(others, self.steps - 1)
+        return stall and {**stall, "without": self._of_means(others, device_clock)}
+
+    def _note_solo(self, rows: np.ndarray) -> None:
+        """Keep the fastest of the fullest steps in which each replica ran alone."""
+        solo = rows[:, rows[0, :, r.SOLO] > 0]
+        for samples, seconds in zip(solo[:, :, r.SAMPLES].sum(0), solo[:, :, r.COMPUTE].sum(-1).mean(0)):
+            self._solo = min(self._solo or (0, 0), (-samples, seconds))
+
+    def _history_points(self) -> dict[str, Any]:
+        ends = np.minimum(np.arange(self._stride, self.steps + self._stride, self._stride), self.steps)
+        means = np.round(self._history[: len(ends)] / np.diff(ends, prepend=0)[:, None] * 1000, 4)
+        return {
+            "steps": (ends + WARMUP_STEPS).tolist(),
+            "phases_ms": {name: column.tolist() for name, column in zip(PHASES, means.T) if column.any()},
+        }
+
+
+def scalars(phases_ms: dict[str, float], samples: float) -> dict[str, float]:
+    step_ms = sum(phases_ms.values())
+    values = {f"{name}_ms": time for name, time in phases_ms.items()}
+    return {
+        f"dpx/{name}": v
+        for name, v in {**values, "step_ms": step_ms, "samples_per_s": samples / step_ms * 1000}.items()
+    }

@@ -1,0 +1,1 @@
+"""`DPXStrategy`, its options, and what all modes do alike."""

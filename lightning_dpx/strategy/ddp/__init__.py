@@ -1,0 +1,1 @@
+"""DDP: a process for each device."""

@@ -1,0 +1,55 @@
+"""A DDP rank with no samples runs its training step on filler, to stay in step. None of it may leave a trace."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import nn
+
+from lightning_dpx.compat.metrics import METRICS, Interceptor, metrics_in, state_kept
+from lightning_dpx.compat.modules import OWN_ATTRIBUTES, is_batch_norm, is_norm
+
+
+def _muted(metric: Any, name: str, run: Callable[[], Any], call: Any) -> Any:
+    if name in ("reset", "compute"):
+        return run()
+    with state_kept(metric):
+        return run() if name == "forward" else None
+
+
+def leaving_no_trace(trainer: pl.Trainer, sync_batchnorm: bool) -> tuple[ExitStack, Callable[[], None]]:
+    """Mute metrics until the stack is closed. The function takes back running statistics and appends to lists."""
+    module = trainer.lightning_module
+    parts = [part for part in module.modules() if not isinstance(part, METRICS)]
+    synced = [isinstance(part, nn.SyncBatchNorm) or (sync_batchnorm and is_batch_norm(part)) for part in parts]
+    statistics = [
+        (buffer, buffer.clone())
+        for part, is_synced in zip(parts, synced)
+        if is_norm(part) and not is_synced
+        for buffer in part.buffers(recurse=False)
+    ]
+
+    def lists() -> list[list[Any]]:
+        values = [value for part in parts for name, value in vars(part).items() if name not in OWN_ATTRIBUTES]
+        values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
+        return [value for value in values if isinstance(value, list)]
+
+    lengths = {id(value): (value, len(value)) for value in lists()}
+    dicts = [
+        (v, set(v)) for part in parts for k, v in vars(part).items() if isinstance(v, dict) and k not in OWN_ATTRIBUTES
+    ]
+
+    def take_back() -> None:
+        for buffer, before in statistics:
+            buffer.data.copy_(before)
+        for value, length in lengths.values():
+            del value[length:]
+        for mapping, keys in dicts:
+            for key in mapping.keys() - keys:
+                if isinstance(mapping[key], list):
+                    mapping[key].clear()
+
+    stack = Interceptor(_muted).watching(metrics_in([module, *trainer.callbacks]))  # type: ignore[attr-defined]
+    stack.callback(take_back)
+    return stack, take_back

@@ -1,0 +1,93 @@
+"""DDP through torch's `DistributedDataParallel`, with an error for what that would get wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
+
+from lightning_dpx.autograd.reducer import Reducer
+from lightning_dpx.autograd.replica import Claim, Replica
+from lightning_dpx.compat import trainer as inside
+from lightning_dpx.compat.autograd import EngineCall
+from lightning_dpx.distributed.group import Group
+from lightning_dpx.profiler.timeline import count
+from lightning_dpx.strategy.ddp.mode import DDP
+
+
+def _refusal(what: str) -> RuntimeError:
+    return RuntimeError(f'You set `DPXStrategy(reducer="torch")`, which cannot handle {what}. Use `reducer="dpx"`.')
+
+
+class _TorchReducer(Reducer):
+    """Leaves the sum to torch's hooks. They average, so each loss is scaled to make that the global gradient."""
+
+    sums_itself = False
+
+    def __init__(self, group: Group, replica: Replica) -> None:
+        super().__init__(group)
+        self._replica = replica
+        self.seed_factor = float(group.size)
+
+    @property
+    def has_forecast(self) -> bool:
+        return True
+
+    def vet(self, claims: list[Claim], call: EngineCall) -> None:
+        passes = self._replica.passes
+        assert passes is not None
+        if not call.accumulate_grad:
+            return
+        if any(samples and not claim.samples for claim, samples in zip(claims, self._replica.counts)):
+            raise _refusal("a `training_step` that returns None")
+        if any(claim.items is not None for claim in claims):
+            raise _refusal("`loss_weight`")
+        if call.create_graph or call.inputs:
+            raise _refusal("`backward` with `create_graph` or `inputs`")
+        if not passes.official:
+            raise _refusal("a plain `loss.backward()` in place of `self.manual_backward(loss)`")
+
+    def reduce(
+        self, backward: Callable[[], Any], orders: list[tuple[int, ...]], *, recurring: bool, overlap: bool, note: Any
+    ) -> tuple[dict[int, Tensor], list[Any]]:
+        backward()
+        count(sent_bytes=sum(p.nbytes for p in self.parameters if p.requires_grad))
+        return {}, []
+
+
+class TorchDDP(DDP):
+    def _make_reducer(self) -> Reducer:
+        return _TorchReducer(self.world, self.replica)
+
+    def place_module(self) -> None:
+        super().place_module()
+        self._frozen = [p for p in self._shared_parameters() if not p.requires_grad]
+        if self.fitting:
+            # Lightning builds the wrapper on a side stream, which neither waits for the current one nor is waited for.
+            self._wait_for_device()
+            self.strategy.configure_ddp()
+            self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def start(self) -> None:
+        super().start()
+        if self.fitting:
+            inside.start_model_averaging(self.strategy)
+
+    def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name != "training_step":
+            return super()._call_step(name, args, kwargs)
+        self._refuse_unfreezing()
+        return Strategy.training_step(self.strategy, *args, **kwargs)
+
+    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        self._refuse_unfreezing()
+        return super().backward(loss, optimizer, args, kwargs)
+
+    def _refuse_unfreezing(self) -> None:
+        if any(parameter.requires_grad for parameter in self._frozen):
+            raise _refusal("parameters that are unfrozen during the run")

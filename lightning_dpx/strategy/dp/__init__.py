@@ -1,0 +1,1 @@
+"""DP: one process, and a thread for each device."""

@@ -1,1 +1,0 @@
-"""Clocks, and the timeline that they fill."""
