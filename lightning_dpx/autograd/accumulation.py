@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.replica import Claim
+from lightning_dpx.autograd.replica import LossWeight
 from lightning_dpx.compat.autograd import scale_all
 
 #: A number on the host, or one on the device that must not be read.
@@ -46,7 +46,7 @@ class WindowWeights:
         self._first_items: Number = 0.0
         self._items: Number = 0.0
 
-    def admit(self, claims: list[Claim], items: Number, batches: int) -> Number:
+    def admit(self, claims: list[LossWeight], items: Number, batches: int) -> Number:
         """Count in one global batch of this many items, and return what it weighs beside the others of the window.
 
         Lightning divides each loss by `batches`. Under `loss_weight` the divisor should be the window's total, which
@@ -68,7 +68,7 @@ class WindowWeights:
         return ratio(items, self._first_items)
 
 
-class Window:
+class GradAccumulator:
     """Holds earlier gradients aside, so that `.grad` has only what is still this replica's own."""
 
     def __init__(self, parameters: Sequence[Tensor], hold: bool = True) -> None:

@@ -30,11 +30,11 @@ class Terms(NamedTuple):
     notes: list[Any]
 
 
-class _Sum(torch.autograd.Function):
+class DifferentiableAllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, terms: Terms, anchor: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         sums = [tensor.detach().clone() for tensor in tensors]
-        terms.notes.extend(terms.group.sum(sums, terms.note))
+        terms.notes.extend(terms.group.all_reduce(sums, terms.note))
         ctx.terms = terms
         ctx.save_for_backward(ANCHOR)
         return tuple(sums)
@@ -61,7 +61,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _apply(terms: Terms, anchor: Tensor | None, tensors: Sequence[Tensor], record: bool) -> list[Tensor]:
-    sums = _Sum.apply(terms, anchor, *tensors)
+    sums = DifferentiableAllReduce.apply(terms, anchor, *tensors)
     replica = terms.replica
     if record and sums[0].grad_fn is not None:
         replica.joints_made[terms.gradients] += 1
@@ -71,14 +71,14 @@ def _apply(terms: Terms, anchor: Tensor | None, tensors: Sequence[Tensor], recor
     return list(sums)
 
 
-def sum_values(replica: Replica, tensor: Tensor) -> Tensor:
+def all_reduce_values(replica: Replica, tensor: Tensor) -> Tensor:
     """The sum of `tensor` over the replicas that run this step."""
     terms = Terms(replica, replica.group, replica.filler, False, None, [])
     replica.entangled = True
     return _apply(terms, None, [tensor], record=not inside_backward())[0]
 
 
-def sum_gradients(
+def all_reduce_gradients(
     replica: Replica, group: Group, tensors: Sequence[Tensor], note: Any
 ) -> tuple[list[Tensor], list[Any]]:
     """The sums of the replicas' gradients, in one message, and the notes sent with it."""
@@ -103,7 +103,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[float]:
     return torch.stack([part.double() for part in parts]).view(-1, 3).cumsum(0).sum(0).tolist()
 
 
-class Reach(NamedTuple):
+class Graph(NamedTuple):
     """What lies behind some outputs in the autograd graph."""
 
     #: The leaves, in the order in which their gradients will be complete.
@@ -114,7 +114,7 @@ class Reach(NamedTuple):
     nodes: set[Any]
 
 
-def zero_gradients(seen: Reach, leaves: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+def zero_gradients(seen: Graph, leaves: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """What the leaves get from a graph whose loss has no weight. Each is sparse if a real gradient would be."""
     lookups = filter(gives_sparse_gradient, seen.nodes)
     sparse = {getattr(node.next_functions[0][0], "variable", None) for node in lookups}
@@ -126,7 +126,7 @@ def _no_rows(table: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
 
 
-def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
+def walk_graph(outputs: Iterable[Any], through_joints: bool = True) -> Graph:
     outputs = list(outputs)
     stack = [out.node if isinstance(out, GradientEdge) else out.grad_fn for out in outputs]
     seen = set(stack)
@@ -148,4 +148,4 @@ def reach(outputs: Iterable[Any], through_joints: bool = True) -> Reach:
                 seen.add(child)
                 stack.append(child)
     seen.discard(None)
-    return Reach(sorted(last_use, key=last_use.__getitem__, reverse=True), sorted(joints), hidden, seen)
+    return Graph(sorted(last_use, key=last_use.__getitem__, reverse=True), sorted(joints), hidden, seen)

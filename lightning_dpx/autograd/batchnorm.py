@@ -88,7 +88,7 @@ def _global_batch_norm(
         return _local_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
     channels = input.shape[1]
-    sizes = replica.group.meet(
+    sizes = replica.group.all_gather_checked(
         f"a BatchNorm of {channels} channels", 0 if replica.filler else input.numel() // channels
     )
     total = sum(sizes)

@@ -50,7 +50,7 @@ def _plan_for_gloo(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes
     return buckets + [[i] for i in order if parameters[i].nbytes >= _SMALL_BYTES]
 
 
-class Flight:
+class BucketedAllReduce:
     """One pass's gradients on their way. Buckets leave in the planned order, whatever order they fill in.
 
     A gradient is taken off its parameter when its bucket leaves. So whatever is found on a parameter at the end, be it
@@ -140,19 +140,19 @@ class Flight:
                 self.sparse.add(i)
                 sums[i] = _sum_sparse(self._group, parameter, gradient)
         for run in pieces([sums[i] for i in dense]):
-            self._group.sum([sums[dense[i]] for i in run])
+            self._group.all_reduce([sums[dense[i]] for i in run])
         return sums
 
 
 def _sum_sparse(group: Group, parameter: Tensor, gradient: Tensor | None) -> Tensor:
     """NCCL cannot sum sparse tensors, so each member's entries get their own stretch of two dense ones."""
     own = None if gradient is None else gradient.coalesce()
-    sizes = group.meet("a sparse gradient", (0, 0) if own is None else tuple(own.indices().shape))
+    sizes = group.all_gather_checked("a sparse gradient", (0, 0) if own is None else tuple(own.indices().shape))
     dimensions, lengths = max(size[0] for size in sizes), [size[1] for size in sizes]
     indices = torch.zeros(dimensions, sum(lengths), dtype=torch.int64, device=parameter.device)
     values = parameter.new_zeros(sum(lengths), *parameter.shape[dimensions:])
     if own is not None:
         stretch = slice(sum(lengths[: group.rank]), sum(lengths[: group.rank + 1]))
         indices[:, stretch], values[stretch] = own.indices(), own.values()
-    group.sum([indices, values])
+    group.all_reduce([indices, values])
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.all_reduce import sum_values
+from lightning_dpx.autograd.all_reduce import all_reduce_values
 from lightning_dpx.autograd.replica import Replica, current
 
 _SUMMABLE = {torch.bool: torch.uint8, torch.int16: torch.int32}
@@ -14,7 +14,7 @@ _SUMMABLE = {torch.bool: torch.uint8, torch.int16: torch.int32}
 def _shapes(replica: Replica, doing: str, x: Tensor) -> tuple[Tensor, list[tuple[int, ...]]]:
     """Every replica's shape, and `x`, which now requires a gradient if any replica's does."""
     tracked = x.requires_grad and torch.is_grad_enabled()
-    shapes, dtypes, tracking = zip(*replica.group.meet(doing, (tuple(x.shape), str(x.dtype), tracked)))
+    shapes, dtypes, tracking = zip(*replica.group.all_gather_checked(doing, (tuple(x.shape), str(x.dtype), tracked)))
     if len(set(dtypes)) > 1:
         raise ValueError(f"{doing} got tensors of different types: {', '.join(dtypes)}. Convert them to one type.")
     return (x.detach().requires_grad_() if any(tracking) and not tracked else x), list(shapes)
@@ -25,7 +25,7 @@ def concatenate(replica: Replica, x: Tensor, lengths: list[int]) -> Tensor:
     rank = replica.group.rank
     own = x[: lengths[rank]].to(replica.device, _SUMMABLE.get(x.dtype, x.dtype))
     before, after = (own.new_zeros(sum(part), *x.shape[1:]) for part in (lengths[:rank], lengths[rank + 1 :]))
-    return sum_values(replica, torch.cat([before, own, after])).to(x.device, x.dtype)
+    return all_reduce_values(replica, torch.cat([before, own, after])).to(x.device, x.dtype)
 
 
 @torch.compiler.disable
@@ -75,5 +75,5 @@ def reduce(replica: Replica, x: Tensor, op: Any) -> Tensor:
         rows = concatenate(replica, x[None], real)
         return rows.prod(0) if name == "product" else rows.amin(0) if name == "min" else rows.amax(0)
     own = x.to(replica.device, torch.int64 if x.dtype == torch.bool else x.dtype, copy=True)
-    replica.group.sum([own.zero_() if replica.filler else own])
+    replica.group.all_reduce([own.zero_() if replica.filler else own])
     return (own if name == "sum" else own / sum(real)).to(x.device)

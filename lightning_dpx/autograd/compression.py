@@ -52,7 +52,7 @@ class BF16:
 
     def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
         real = [k for k, gradient in enumerate(gradients) if gradient.is_floating_point() and gradient.numel()]
-        exact = self.group.start_sum([g for g in gradients if g.is_complex()], note=note, early=early)
+        exact = self.group.all_reduce_async([g for g in gradients if g.is_complex()], note=note, early=early)
         with torch.no_grad():
             runs = [[real[k] for k in run] for run in pieces([gradients[k] for k in real], float("inf"))]
             waits = [self._start(tuple(positions[k] for k in run), [gradients[k] for k in run], early) for run in runs]
@@ -68,7 +68,7 @@ class BF16:
     def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
         """Begin to sum gradients of one type in place, and return what waits for that."""
         flat = flatten(gradients).to(torch.bfloat16)
-        pending = self.group.start_sum([flat], early=early)
+        pending = self.group.all_reduce_async([flat], early=early)
 
         def wait() -> None:
             pending()
@@ -106,7 +106,7 @@ class PowerSGD(BF16):
         state = self._state(positions)
         if state.iter < POWERSGD_START:
             state.iter += 1
-            return self.group.start_sum(gradients)
+            return self.group.all_reduce_async(gradients)
         memories = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
         for memory in filter(None, memories):
             memory[0] = memory[0].to(gradients[0])  # a checkpoint may be of another precision
@@ -140,7 +140,7 @@ class PowerSGD(BF16):
             entry: dict[str, Any] = {"positions": list(positions), "iter": state.iter}
             if state.error_dict:
                 error = state.error_dict[0] / self.group.size
-                self.group.sum([error])
+                self.group.all_reduce([error])
                 entry.update(error=error.cpu(), p=state.p_memory_dict[0].cpu(), q=state.q_memory_dict[0].cpu())
             saved.append(entry)
         return saved

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dpx.autograd.all_reduce import fingerprint, reach
-from lightning_dpx.autograd.interceptor import Passes, route
+from lightning_dpx.autograd.all_reduce import fingerprint, walk_graph
+from lightning_dpx.autograd.interceptor import BackwardInterceptor, route
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import Replica, current
-from lightning_dpx.compat.autograd import EngineCall, Interception
+from lightning_dpx.compat.autograd import EngineCall, EnginePatch
 from lightning_dpx.distributed.processes import world
 from lightning_dpx.profiler.timeline import count, phase
 
@@ -45,7 +45,7 @@ def local() -> Iterator[None]:
 
 
 @contextmanager
-def _global(inputs: Sequence[Any]) -> Iterator[Passes | None]:
+def _global(inputs: Sequence[Any]) -> Iterator[BackwardInterceptor | None]:
     """The passes through which derivatives for `inputs` become global, or None if they stay local here."""
     replica = current.replica
     if _scope.local_depth or (replica is None and not (dist.is_initialized() and dist.get_world_size() > 1)):
@@ -57,13 +57,13 @@ def _global(inputs: Sequence[Any]) -> Iterator[Passes | None]:
         group = world()
         if _scope.standalone is None or _scope.standalone.group is not group:
             _scope.standalone = Replica(inputs[0].device, group)
-            Passes(_scope.standalone, Reducer(group))
+            BackwardInterceptor(_scope.standalone, Reducer(group))
         replica = current.replica = _scope.standalone
         replica.items = current.items
         assert replica.passes is not None
         replica.passes.track([x for x in inputs if isinstance(x, Tensor) and x.is_leaf])
         try:
-            with Interception(route):
+            with EnginePatch(route):
                 yield replica.passes
         finally:
             current.replica = None
@@ -131,7 +131,7 @@ def products(gradients: Sequence[Tensor | None], params: Sequence[Tensor], vecto
 
 
 def _products(
-    passes: Passes | None,
+    passes: BackwardInterceptor | None,
     gradients: Sequence[Tensor | None],
     params: Sequence[Tensor],
     vectors: Sequence[Tensor],
@@ -148,7 +148,7 @@ def _products(
             results = call.run() if live else [None] * len(params)
         else:
             if passes.driver is None:
-                passes.replicated = set() if own else set(reach(call.outputs, through_joints=False).joints)
+                passes.replicated = set() if own else set(walk_graph(call.outputs, through_joints=False).joints)
             try:
                 results = passes.run(call, check=("`hvp`", fingerprint(vectors)) if own else None)
             finally:

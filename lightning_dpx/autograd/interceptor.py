@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.autograd.accumulation import (
+    GradAccumulator,
     Number,
-    Window,
     WindowWeights,
     is_one,
     put_gradients,
     scaled,
     take_gradients,
 )
-from lightning_dpx.autograd.all_reduce import ANCHOR, Reach, reach, root_at, sum_gradients, zero_gradients
+from lightning_dpx.autograd.all_reduce import ANCHOR, Graph, all_reduce_gradients, root_at, walk_graph, zero_gradients
 from lightning_dpx.autograd.hooks import GradientMask
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import (
-    Claim,
+    LossWeight,
     Replica,
     all_gather_weights,
     any_unread,
@@ -68,11 +68,11 @@ class _Terms:
     """How this replica takes part in one pass."""
 
     call: EngineCall
-    claim: Claim
+    claim: LossWeight
     scale: float
     answers: list[Answer] = field(default_factory=list)
     #: What this replica has weighed its loss by is a guess until the header says that all went as planned.
-    guessed: bool = False
+    weight_is_provisional: bool = False
     #: The leaves of its graph that are not parameters, if it has looked.
     inputs: list[Tensor] = field(default_factory=list)
     #: What all replicas' losses weigh together.
@@ -87,7 +87,7 @@ class _Terms:
             self.scale *= factor
 
 
-class Passes:
+class BackwardInterceptor:
     """Takes over the `backward` and `autograd.grad` calls of one replica."""
 
     def __init__(self, replica: Replica, reducer: Reducer, *, summed: bool = False) -> None:
@@ -109,17 +109,17 @@ class Passes:
         #: The kind of error that has come out of a global pass in this step.
         self.failure: str | None = None
         #: Whether the pass was asked for through Lightning, by its loop or by `manual_backward`.
-        self.official = False
+        self.via_lightning = False
         #: Set while the seeds are the same on every replica: the joints that they meet first, which need no sum.
         self.replicated: set[tuple[int, bool, int]] | None = None
         #: What has happened in this step: Lightning's pass; a graph kept for derivatives; a local derivative.
         self.loop_pass_made = self.graph_kept = self.went_local = self._global_graph = False
-        self._window: Window | None = None
+        self._window: GradAccumulator | None = None
         self._weights = WindowWeights()
         #: Whether passes have been seen that need a roll call. From then on, every pass has one.
-        self.careful = False
+        self.needs_metadata_exchange = False
         #: Called with each pass's graph, when it is time to look at one.
-        self.inspect: Callable[[Reach], None] | None = None
+        self.inspect: Callable[[Graph], None] | None = None
         #: Called before each pass that a hook makes, unless that is under `local`.
         self.inspect_hook: Callable[[EngineCall], None] | None = None
         self._positions: dict[Tensor, int] = {}
@@ -152,7 +152,7 @@ class Passes:
         """After a step that has gone on. If it caught an error from a pass, all replicas must have."""
         if failure := self.failure:
             self.failure = None
-            self.group.meet(f"the end of a step that caught `{failure}` from a backward pass")
+            self.group.all_gather_checked(f"the end of a step that caught `{failure}` from a backward pass")
 
     def release(self, gradients: bool) -> None:
         """Drop the graphs that this step kept; with `gradients`, also those that `.grad` holds."""
@@ -172,17 +172,19 @@ class Passes:
     def handle(self, call: EngineCall) -> Any:
         """Run a pass that the user's code has started: globally if it is about the parameters, otherwise as it is."""
         of_parameters = not call.inputs or any(self.position(x) is not None for x in call.inputs)
-        loop = self.official and self.automatic and call.accumulate_grad and not self.loop_pass_made
+        loop = self.via_lightning and self.automatic and call.accumulate_grad and not self.loop_pass_made
         if loop and self.second_order:
             call = replace(call, retain_graph=True, create_graph=True)
-        product = of_parameters and self.graph_kept and not call.create_graph and not self.official
+        product = of_parameters and self.graph_kept and not call.create_graph and not self.via_lightning
         self.graph_kept |= of_parameters and call.create_graph
         if product:
             count(products=1)
         with phase["hvp" if product else "backward"]:
             if of_parameters and not self.replica.local_depth and self.replica.stepping:
                 if call.accumulate_grad and self.training:
-                    seen = None if self.official or call.inputs or self.group.size == 1 else reach(call.outputs)
+                    seen = (
+                        None if self.via_lightning or call.inputs or self.group.size == 1 else walk_graph(call.outputs)
+                    )
                     if (
                         seen is None
                         or seen.hidden
@@ -204,15 +206,15 @@ class Passes:
         with phase["backward"]:
             call = EngineCall((), (), self.second_order, self.second_order, (), True, True)
             self.graph_kept |= self.second_order
-            self.run(call, claim=Claim(0), loop=True)
+            self.run(call, claim=LossWeight(0), loop=True)
 
     def run(
         self,
         call: EngineCall,
         *,
-        claim: Claim | None = None,
+        claim: LossWeight | None = None,
         loop: bool = False,
-        seen: Reach | None = None,
+        seen: Graph | None = None,
         reduce: bool = True,
         check: Any = None,
     ) -> Any:
@@ -223,7 +225,7 @@ class Passes:
         if self.driver is not None and claim is None:
             return self.driver(call)
         if self.inspect is not None:
-            self.inspect(seen or reach(call.outputs))
+            self.inspect(seen or walk_graph(call.outputs))
         self.loop_pass_made |= loop
         claim = self.replica.claim if claim is None else claim
         if self.group.size == 1 and claim.items is None and self._window is None and not self._weights.by_items:
@@ -245,10 +247,10 @@ class Passes:
             return nullcontext()
         return torch.autograd.set_multithreading_enabled(False)
 
-    def _roll_call(self, call: EngineCall, claim: Claim, seen: Reach | None, look: bool) -> _Terms:
+    def _exchange_metadata(self, call: EngineCall, claim: LossWeight, seen: Graph | None, look: bool) -> _Terms:
         replica = self.replica
         if seen is None and self.group.size > 1 and (look or replica.entangled or replica.joints):
-            seen = reach(call.outputs)
+            seen = walk_graph(call.outputs)
         wanted = [self.position(x) for x in call.inputs]
         order = None
         if seen is not None and claim.weight:
@@ -260,9 +262,9 @@ class Passes:
         joints = seen.joints if seen is not None and claim.samples else []
         parcel = self.courier.pack() if self.courier else None
         own = (tuple(claim), order, joints, replica.entangled, call.retain_graph, call.create_graph, parcel)
-        answers = [Answer(*answer) for answer in self.group.meet(doing, own)]
+        answers = [Answer(*answer) for answer in self.group.all_gather_checked(doing, own)]
 
-        claims = [Claim(*answer.claim) for answer in answers]
+        claims = [LossWeight(*answer.claim) for answer in answers]
         weights: Sequence[Any] = weights_of(claims, self.summed)
         self.reducer.vet(claims, call)
         call = replace(
@@ -271,7 +273,7 @@ class Passes:
             create_graph=any(answer.create_graph for answer in answers),
         )
         self.graph_kept |= call.create_graph
-        self.careful |= call.create_graph or any(a.entangled or a.claim[1] is not None for a in answers)
+        self.needs_metadata_exchange |= call.create_graph or any(a.entangled or a.claim[1] is not None for a in answers)
         inputs = [leaf for leaf in seen.leaves if leaf not in self._positions and leaf is not ANCHOR] if seen else []
         terms = _Terms(call, claim, 0.0, answers, inputs=inputs)
         unread = all_gather_weights(replica, self.group, claim) if any_unread(claims) else None
@@ -307,7 +309,11 @@ class Passes:
         """Filler's gradients are zeros, and are dropped so that a parameter that only filler uses counts as unused.
         A pass through earlier gradients, though, can reach real samples of the same accumulation window."""
         replica = self.replica
-        return replica.filler and self.reducer.sums_itself and not any(gradients for _, gradients, _ in replica.joints)
+        return (
+            replica.filler
+            and self.reducer.reduces_by_itself
+            and not any(gradients for _, gradients, _ in replica.joints)
+        )
 
     def _differentiate(self, terms: _Terms) -> list[Tensor | None]:
         """Run this replica's part of the pass."""
@@ -346,9 +352,11 @@ class Passes:
     def _zero_gradients(self, terms: _Terms) -> dict[Tensor, Tensor]:
         """A shard without weight still uses the parameters that it reaches, as its samples do on one device."""
         call = terms.call
-        if not call.outputs or (terms.answers and not any(Claim(*answer.claim).weight for answer in terms.answers)):
+        if not call.outputs or (
+            terms.answers and not any(LossWeight(*answer.claim).weight for answer in terms.answers)
+        ):
             return {}
-        seen = reach(call.outputs)
+        seen = walk_graph(call.outputs)
         wanted = {x for x in call.inputs if isinstance(x, Tensor)} if call.inputs else self._positions
         zeros = zero_gradients(seen, (leaf for leaf in seen.leaves if leaf in wanted and leaf in self._positions))
         for parameter, gradient in zeros.items() if call.accumulate_grad else ():
@@ -356,13 +364,13 @@ class Passes:
                 parameter.grad = gradient
         return zeros
 
-    def _grad(self, call: EngineCall, claim: Claim, reduce: bool, check: Any) -> tuple[Tensor | None, ...]:
+    def _grad(self, call: EngineCall, claim: LossWeight, reduce: bool, check: Any) -> tuple[Tensor | None, ...]:
         if self.replicated is not None and not self.replica.entangled and self.replica.joints.keys() <= self.replicated:
             terms = _Terms(call, claim, 1.0)
         else:
-            terms = self._roll_call(call, claim, None, look=False)
+            terms = self._exchange_metadata(call, claim, None, look=False)
         if self.replicated is not None:
-            terms.scale, terms.claim = 1.0, Claim(1)
+            terms.scale, terms.claim = 1.0, LossWeight(1)
         results = self._differentiate(terms)
         if not reduce:
             return tuple(results)
@@ -374,7 +382,9 @@ class Passes:
         for k, total in zip(own, sums):
             results[k] = total
         if not call.allow_unreachable and any(result is None for result in results):
-            if any(total is None for total in sums) and any(Claim(*answer.claim).weight for answer in terms.answers):
+            if any(total is None for total in sums) and any(
+                LossWeight(*answer.claim).weight for answer in terms.answers
+            ):
                 raise RuntimeError("A parameter was not used in the graph on any replica. Set `allow_unused=True`.")
             return tuple(torch.zeros_like(x) if r is None else r for x, r in zip(call.inputs, results))
         return tuple(results)
@@ -388,10 +398,10 @@ class Passes:
         note = (check or ("", None), [k for k, part in enumerate(parts) if part is None])
         dense = [torch.zeros_like(x) if part is None else part.to_dense() for part, x in zip(parts, like)]
         if differentiable:
-            sums, notes = sum_gradients(self.replica, self.group, dense, note)
+            sums, notes = all_reduce_gradients(self.replica, self.group, dense, note)
         else:
             sums = [part.detach().clone() for part in dense]  # the engine's results can share memory
-            notes = self.group.sum(sums, note)
+            notes = self.group.all_reduce(sums, note)
         checks, missing = zip(*notes)
         if check is not None and any(value != check[1] and value == value for value in agreed(list(checks))):
             raise ValueError(
@@ -401,28 +411,34 @@ class Passes:
         absent = set(missing[0]).intersection(*missing[1:])
         return [None if k in absent else total for k, total in enumerate(sums)]
 
-    def _backward(self, call: EngineCall, claim: Claim, loop: bool, seen: Reach | None) -> None:
+    def _backward(self, call: EngineCall, claim: LossWeight, loop: bool, seen: Graph | None) -> None:
         reducer, counts = self.reducer, self.all_counts
         unusual = call.create_graph or self.replica.entangled or not loop or not reducer.has_forecast
-        if unusual or self.careful or self.window_size > 1 or self.group.size == 1 or not reducer.sums_itself:
-            terms = self._roll_call(call, claim, seen, look=unusual)
+        if (
+            unusual
+            or self.needs_metadata_exchange
+            or self.window_size > 1
+            or self.group.size == 1
+            or not reducer.reduces_by_itself
+        ):
+            terms = self._exchange_metadata(call, claim, seen, look=unusual)
         else:
-            if any_unread([claim]):  # only once, since every pass will be careful from now on
+            if any_unread([claim]):  # only once, since every pass will be needs_metadata_exchange from now on
                 claim = claim._replace(items=checked_items(float(self.replica.unread_items)))
             scale = float(claim.samples > 0) if self.summed else claim.weight / sum(counts)
-            terms = _Terms(call, claim, scale, guessed=True)
+            terms = _Terms(call, claim, scale, weight_is_provisional=True)
 
         outer = self._window
-        window = outer or Window(self.parameters, hold=reducer.sums_itself)
+        window = outer or GradAccumulator(self.parameters, hold=reducer.reduces_by_itself)
         accumulates = loop and self.window_size > 1 and not self.reduces_every_batch
-        if outer is None and accumulates and self.replica.hooks_run_everywhere and reducer.sums_itself:
+        if outer is None and accumulates and self.replica.hooks_run_everywhere and reducer.reduces_by_itself:
             window.spread = self.group.size
         terms.scale *= window.spread
         if loop:
             terms.inputs = []
         closes = (self.closes_window or not accumulates) if loop else outer is None
         if loop and self.window_size > 1:
-            claims = [Claim(*answer.claim) for answer in terms.answers]
+            claims = [LossWeight(*answer.claim) for answer in terms.answers]
             terms.multiply(self._weights.admit(claims, terms.total, self.window_size))
         if accumulates:
             window.factor = self._weights.factor
@@ -441,14 +457,14 @@ class Passes:
         if loop and self.closes_window and not accumulates and not is_one(self._weights.factor):
             put_gradients(self.parameters, scaled(take_gradients(self.parameters), self._weights.factor))
 
-    def _reduce(self, terms: _Terms, window: Window, loop: bool) -> dict[int, Tensor]:
+    def _reduce(self, terms: _Terms, window: GradAccumulator, loop: bool) -> dict[int, Tensor]:
         """Run the last pass of a window, and return the window's summed gradients by position."""
         reducer, claim = self.reducer, terms.claim
         orders = [answer.order for answer in terms.answers]
         if window.has_graph:
             self._differentiate(terms)
             parts = take_gradients(self.parameters)
-            used = sorted(set().union(*self.group.meet("a backward pass", list(parts))))
+            used = sorted(set().union(*self.group.all_gather_checked("a backward pass", list(parts))))
             sums = self._sum([parts.get(i) for i in used], [self.parameters[i] for i in used], True)
             return {i: total for i, total in zip(used, sums) if total is not None}
 
@@ -456,7 +472,7 @@ class Passes:
         entangled = any(answer.joints or answer.entangled for answer in terms.answers)
         overlap = bool(terms.scale) and not (entangled and (None in orders or len(set(orders)) > 1))
         note = None
-        if terms.guessed:
+        if terms.weight_is_provisional:
             note = (tuple(claim), self.courier.pack() if self.courier else None)
         sums_by_position, notes = reducer.reduce(
             lambda: self._differentiate(replace(terms, scale=terms.scale * reducer.seed_factor)),
@@ -465,10 +481,10 @@ class Passes:
             overlap=overlap,
             note=note,
         )
-        if terms.guessed:
-            claims = [Claim(*claim) for claim, _ in notes]
+        if terms.weight_is_provisional:
+            claims = [LossWeight(*claim) for claim, _ in notes]
             weights = weights_of(claims, self.summed)
-            self.careful |= any(claim.items is not None for claim in claims)
+            self.needs_metadata_exchange |= any(claim.items is not None for claim in claims)
             if self.courier:
                 self.courier.unpack([parcel for _, parcel in notes], weights)
             if not any(weights):

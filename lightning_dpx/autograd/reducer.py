@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_dpx.autograd.accumulation import take_gradients
-from lightning_dpx.autograd.buckets import Flight, Sender, plan
+from lightning_dpx.autograd.buckets import BucketedAllReduce, Sender, plan
 from lightning_dpx.autograd.hooks import GradientReadyHooks
-from lightning_dpx.autograd.replica import Claim
+from lightning_dpx.autograd.replica import LossWeight
 from lightning_dpx.compat.autograd import EngineCall, splitting_compiled_graphs
 from lightning_dpx.distributed.group import Group, Pending
 
@@ -23,7 +23,7 @@ class Reducer:
     """Sums one replica's `.grad` with its peers'. Lightning's own pass is planned from the ones before it."""
 
     #: False if torch's own hooks do the summing, straight into `.grad`.
-    sums_itself = True
+    reduces_by_itself = True
     #: What each loss is multiplied by, on top of its share.
     seed_factor = 1.0
 
@@ -53,7 +53,7 @@ class Reducer:
         """For a forward pass whose gradients will be sent during its backward pass."""
         return nullcontext() if self._cap_bytes is None else splitting_compiled_graphs(self._cap_bytes)
 
-    def vet(self, claims: list[Claim], call: EngineCall) -> None:
+    def vet(self, claims: list[LossWeight], call: EngineCall) -> None:
         """Raise if this reducer would get the pass wrong."""
 
     def _make_plan(self, order: tuple[int, ...]) -> list[list[int]]:
@@ -62,7 +62,7 @@ class Reducer:
         return plan(self.parameters, order, self._cap_bytes)
 
     def _send_exact(self, bucket: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
-        return self.group.start_sum(gradients, note=note, early=early, wanted=self.receives)
+        return self.group.all_reduce_async(gradients, note=note, early=early, wanted=self.receives)
 
     def reduce(
         self, backward: Callable[[], Any], orders: list[tuple[int, ...]], *, recurring: bool, overlap: bool, note: Any
@@ -79,7 +79,7 @@ class Reducer:
         else:
             order = tuple(dict.fromkeys(chain(*orders)))
             order = tuple(i for i in order if i not in self._sparse)
-        flight = Flight(self.group, self.parameters, self._plan(order), self._send)
+        flight = BucketedAllReduce(self.group, self.parameters, self._plan(order), self._send)
         try:
             if overlap:
                 flight.overlap(self._hooks)

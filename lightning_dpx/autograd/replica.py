@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.compat.modules import running_hook
-from lightning_dpx.distributed.group import Alone, Group
+from lightning_dpx.distributed.group import Group, GroupOfOne
 
 if TYPE_CHECKING:
-    from lightning_dpx.autograd.interceptor import Passes
+    from lightning_dpx.autograd.interceptor import BackwardInterceptor
 
 _STEPS = frozenset({"training_step", "validation_step", "test_step", "predict_step", "backward", "optimizer_step"})
 
@@ -20,7 +20,7 @@ _STEPS = frozenset({"training_step", "validation_step", "test_step", "predict_st
 UNREAD = -1.0
 
 
-class Claim(NamedTuple):
+class LossWeight(NamedTuple):
     """What a replica's loss stands for."""
 
     #: Its real samples; zero if it has none, or has no loss.
@@ -40,9 +40,9 @@ class Replica:
     def __init__(self, device: torch.device, group: Group | None = None) -> None:
         self.device = device
         #: The replicas that run this step, and the real samples of each. One with none runs on filler.
-        self.group = group or Alone()
+        self.group = group or GroupOfOne()
         self.counts: tuple[int, ...] = (1,) * self.group.size
-        self.passes: Passes | None = None
+        self.passes: BackwardInterceptor | None = None
         #: The LightningModule whose hooks are running, if any.
         self.module: Any = None
         self.hooks_run_everywhere = True
@@ -78,8 +78,8 @@ class Replica:
         return self.counts[self.group.rank] == 0
 
     @property
-    def claim(self) -> Claim:
-        return Claim(self.counts[self.group.rank], self.items)
+    def claim(self) -> LossWeight:
+        return LossWeight(self.counts[self.group.rank], self.items)
 
 
 class _Current(threading.local):
@@ -117,7 +117,7 @@ def checked_items(items: float) -> float:
     return items
 
 
-def weights_of(claims: list[Claim], summed: bool) -> list[float]:
+def weights_of(claims: list[LossWeight], summed: bool) -> list[float]:
     """What each replica's loss counts for, before any normalizing."""
     kinds = {claim.items is None for claim in claims if claim.samples}
     if len(kinds) > 1:
@@ -129,19 +129,19 @@ def weights_of(claims: list[Claim], summed: bool) -> list[float]:
     return [float(claim.samples > 0) if summed else claim.weight for claim in claims]
 
 
-def any_unread(claims: list[Claim]) -> bool:
+def any_unread(claims: list[LossWeight]) -> bool:
     return any(claim.samples and claim.items == UNREAD for claim in claims)
 
 
-def weight_on_device(replica: Replica, claim: Claim) -> Tensor:
+def weight_on_device(replica: Replica, claim: LossWeight) -> Tensor:
     if any_unread([claim]):
         return replica.unread_items.to(replica.device)
     return torch.full((), claim.weight, dtype=torch.float64, device=replica.device)
 
 
-def all_gather_weights(replica: Replica, group: Group, claim: Claim) -> Tensor:
+def all_gather_weights(replica: Replica, group: Group, claim: LossWeight) -> Tensor:
     """Every replica's weight, on the device. All replicas make this call if `any_unread`."""
     weights = torch.zeros(group.size, dtype=torch.float64, device=replica.device)
     weights[group.rank] = weight_on_device(replica, claim)
-    group.sum([weights])
+    group.all_reduce([weights])
     return weights

@@ -42,7 +42,7 @@ class EngineCall:
         )
 
 
-class Interception:
+class EnginePatch:
     """While entered, sends every `backward` and `autograd.grad` to `handler`, except those made inside another one."""
 
     def __init__(self, handler: Callable[[EngineCall], Any]) -> None:
@@ -58,7 +58,7 @@ class Interception:
         self._door = door
         self._patch = replaced(torch.autograd, "_engine_run_backward", door)
 
-    def __enter__(self) -> "Interception":
+    def __enter__(self) -> "EnginePatch":
         self._patch.__enter__()
         return self
 

@@ -48,7 +48,7 @@ class Loaders(CombinedLoader):
             loader.keep_position()
         batch = super().__next__()
         if self.fit_loop is not None:
-            self.runner.bookmark.inside_pass(fetched=True)
+            self.runner.resume.inside_pass(fetched=True)
         return batch
 
     def _drop_pass(self) -> None:

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader
 Loader = TypeVar("Loader", bound=DataLoader)
 
 
-def altered(loader: Loader, **attributes: Any) -> Loader:
+def copy_with(loader: Loader, **attributes: Any) -> Loader:
     """A copy of the loader with other attributes. Rebuilding it instead would fail on most subclasses."""
     twin = copy.copy(loader)
     vars(twin).update(attributes, _iterator=None)

@@ -69,23 +69,23 @@ class EpochLoop(_TrainingEpochLoop):
         mode.begin_epoch()
         if mode.loaders_waited:
             data_fetcher.combined_loader.waiting = False
-            mode.bookmark.before_pass()
+            mode.resume.before_pass()
             if self.trainer.current_epoch == 0 or fit_loop.is_resuming or self.restarting:  # or Lightning does it
                 iter(data_fetcher)
         super().on_run_start(data_fetcher)
-        mode.bookmark.inside_pass(fetched=False)
+        mode.resume.inside_pass(fetched=False)
 
     def advance(self, data_fetcher: Any) -> None:
         mode = _mode(self)
         if self.restarting and mode.loaders_waited:
-            skip = mode.bookmark.drawing_nothing()(self.val_loop.increment_progress_to_evaluation_end)
+            skip = mode.resume.drawing_nothing()(self.val_loop.increment_progress_to_evaluation_end)
             resuming: Any = replaced(self.val_loop, "increment_progress_to_evaluation_end", skip)
         else:
             resuming = nullcontext()
-        mode.bookmark.in_batch = True
+        mode.resume.in_batch = True
         with resuming:
             super().advance(data_fetcher)
-        mode.bookmark.in_batch = False
+        mode.resume.in_batch = False
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
@@ -140,14 +140,14 @@ class _Fit(_FitLoop):
     def _load_combined_loader_states(self) -> None:
         states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
         loaders: Any = self._combined_loader
-        loaders.waiting = _mode(self).bookmark.restore_loaders(states if self.restarting else [])
+        loaders.waiting = _mode(self).resume.restore_loaders(states if self.restarting else [])
 
     def on_advance_start(self) -> None:
         _mode(self).before_epoch()
         super().on_advance_start()
 
     def on_advance_end(self) -> None:
-        _mode(self).bookmark.in_batch = False
+        _mode(self).resume.in_batch = False
         super().on_advance_end()
         _mode(self).requeue_if_asked()
 
@@ -160,13 +160,13 @@ class _ShardedFit(_Fit):
     def on_advance_end(self) -> None:
         mode, results = _mode(self), self.epoch_loop._results
         mode.end_epoch()
-        mode.journal.settle_epoch(results)
+        mode.logs.settle_epoch(results)
         call_hook = call._call_lightning_module_hook
 
         def then_settle(trainer: pl.Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
             output = call_hook(trainer, name, *args, **kwargs)
             if name == "on_train_epoch_end" and trainer is self.trainer:
-                mode.journal.settle_epoch(results)  # before the callbacks that monitor a value
+                mode.logs.settle_epoch(results)  # before the callbacks that monitor a value
             return output
 
         with replaced(call, "_call_lightning_module_hook", then_settle):
@@ -250,7 +250,7 @@ class _Evaluation(_EvaluationLoop):
         return super().on_run_end()
 
     def _store_dataloader_outputs(self) -> None:
-        _mode(self).journal.settle_epoch(self._results)
+        _mode(self).logs.settle_epoch(self._results)
         super()._store_dataloader_outputs()
 
 
@@ -273,9 +273,9 @@ class _ShardedPrediction(_PredictionLoop):
         writes_epoch = any(isinstance(c, BasePredictionWriter) and c.interval.on_epoch for c in trainer.callbacks)  # type: ignore[attr-defined]
         try:
             shards = _transferred(self, batch, dataloader_idx)
-            first = len(holders) + sum(map(bool, mode.counts[: mode.seat.local[0]]))
+            first = len(holders) + sum(map(bool, mode.counts[: mode.context.local[0]]))
             holders += [rank for rank, count in enumerate(mode.counts) if count]
-            if not shards and mode.counts[mode.seat.local[0]]:
+            if not shards and mode.counts[mode.context.local[0]]:
                 holders[first] = None
             indices = [list(shard) for shard in batch.indices or [[]] * len(shards)]
             arguments = [self._build_kwargs(shard, first + k, number) for k, shard in enumerate(shards)]
@@ -360,8 +360,8 @@ def adapt(trainer: pl.Trainer, mode: Any, sharded: bool) -> ExitStack:
         stack.enter_context(_recast(loop, _Evaluation))
     for results in (epoch._results, *(loop._results for loop in evaluations)):
         stack.enter_context(_recast(results, Results))
-        stack.enter_context(replaced(results, "journal", mode.journal))
-    for name, settle in (("on_batch_end", mode.settle_batch), ("on_epoch_end", mode.journal.settle_epoch)):
+        stack.enter_context(replaced(results, "logs", mode.logs))
+    for name, settle in (("on_batch_end", mode.settle_batch), ("on_epoch_end", mode.logs.settle_epoch)):
         stack.enter_context(
             replaced(connector, name, partial(_settle_first, trainer, settle, getattr(connector, name)))
         )

@@ -35,19 +35,19 @@ class Entry(NamedTuple):
 
 
 class Results(_ResultCollection):
-    """Passes each `self.log` to a journal, which stores it here once it knows what the replicas' values add up to."""
+    """BackwardInterceptor each `self.log` to a journal, which stores it here once it knows what the replicas' values add up to."""
 
-    journal: Any = None
+    logs: Any = None
 
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         shared = {key: option for key, option in options.items() if key not in _NOT_SHARED}
         synced = options["sync_dist"] and not options["rank_zero_only"]
         entry = Entry(fx, name, value, shared, options["batch_size"], synced, options["rank_zero_only"])
-        if synced and self.journal.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
+        if synced and self.logs.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
             super().log(fx, name, value, **options)
         else:
-            self.journal.log(self, entry)
+            self.logs.log(self, entry)
 
     def key_of(self, entry: Entry) -> str:
         numbered = entry.options["add_dataloader_idx"] and self.dataloader_idx is not None

@@ -260,7 +260,7 @@ def logged_step(trainer: pl.Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def untapped(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
+def unprofiled_methods(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
     """The methods, by phase, in which Lightning spends time without telling its profiler."""
     epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
     return {

@@ -3,25 +3,25 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from lightning_dpx.data.rng import Streams
+from lightning_dpx.data.rng import RNGStates
 from lightning_dpx.distributed.processes import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Seat:
+class ShardContext:
     replicas: int
     #: The replicas that this process loads data for.
     local: range
     #: The processes, and their random streams, if there are several.
     group: ProcessGroup | None = None
-    streams: Streams | None = None
+    rng: RNGStates | None = None
 
-    def alone(self) -> "Seat":
+    def alone(self) -> "ShardContext":
         """The seat from which a rank reads data that the user has already sharded."""
         return replace(self, replicas=1, local=range(1), group=None)
 
     def own_randomness(self) -> AbstractContextManager[None]:
-        return self.streams.using(own=True) if self.streams else nullcontext()
+        return self.rng.using(own=True) if self.rng else nullcontext()
 
     def shared_randomness(self) -> AbstractContextManager[None]:
-        return self.streams.using(own=False) if self.streams else nullcontext()
+        return self.rng.using(own=False) if self.rng else nullcontext()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_dpx.compat.loaders import altered, has_plain_iter
-from lightning_dpx.data.context import Seat
+from lightning_dpx.compat.loaders import copy_with, has_plain_iter
+from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.plan import Sharing, cut, groups, shard_sizes
 from lightning_dpx.data.shards import Shards, guess_size
 from lightning_dpx.data.source import Source
@@ -43,13 +43,13 @@ class StreamSource(Source):
         drop_last = getattr(loader, "drop_last", False) is True and not keep_last
         size = loader.batch_sampler.batch_size if self._rebatched else None
         self.sharing = Sharing(replicas, replicas if per_device else 1, size, drop_last)
-        self.view, self.loader = loader, altered(loader) if isinstance(loader, DataLoader) else loader
+        self.view, self.loader = loader, copy_with(loader) if isinstance(loader, DataLoader) else loader
         if self._rebatched:
             full = self.sharing.full
             batches = copy.copy(loader.batch_sampler)
             batches.batch_size, batches.drop_last = full, drop_last
-            self.view = altered(loader, batch_size=full, drop_last=drop_last, batch_sampler=batches)
-            self.loader = altered(self.view, collate_fn=_CollateShards(loader.collate_fn, self.sharing))
+            self.view = copy_with(loader, batch_size=full, drop_last=drop_last, batch_sampler=batches)
+            self.loader = copy_with(self.view, collate_fn=_CollateShards(loader.collate_fn, self.sharing))
 
     def __len__(self) -> int:
         return len(self.loader) if self._rebatched else self.sharing.steps(len(self.loader))
@@ -67,13 +67,13 @@ class StreamSource(Source):
 class _Across(Source):
     """A source of one process, spread across all of them."""
 
-    def __init__(self, source: Source, seat: Seat, filler: bool) -> None:
-        assert seat.group is not None
-        self.source, self._seat, self._group, self._filler = source, seat, seat.group, filler
+    def __init__(self, source: Source, context: ShardContext, filler: bool) -> None:
+        assert context.group is not None
+        self.source, self._context, self._group, self._filler = source, context, context.group, filler
         self.loader, self.view, self.sharing = source.loader, source.view, source.sharing
 
 
-class Dealt(_Across):
+class Scattered(_Across):
     """Rank 0 reads the stream and sends each rank its shard, so the order is shared however the stream is shuffled."""
 
     @property
@@ -84,18 +84,20 @@ class Dealt(_Across):
         return len(self.source)
 
     def __iter__(self) -> Iterator[Shards]:
-        with self._seat.shared_randomness():
+        with self._context.shared_randomness():
             return self._receive() if self._group.rank else self._send(iter(self.source))
 
     def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
         for shards in source:
             spare = shards.batches[:1] if self._filler else []
             ranks = range(self._group.size)
-            yield Shards(*self._group.deal([(shards.counts, shards.batches[r : r + 1] or spare) for r in ranks]))
-        self._group.deal([None] * self._group.size)
+            yield Shards(
+                *self._group.scatter_object([(shards.counts, shards.batches[r : r + 1] or spare) for r in ranks])
+            )
+        self._group.scatter_object([None] * self._group.size)
 
     def _receive(self) -> Iterator[Shards]:
-        while (parcel := self._group.deal(None)) is not None:
+        while (parcel := self._group.scatter_object(None)) is not None:
             yield Shards(*parcel)
 
 
@@ -105,7 +107,7 @@ class Aligned(_Across):
     def __init__(
         self,
         source: Source,
-        seat: Seat,
+        context: ShardContext,
         filler: bool,
         *,
         length: int | None,
@@ -113,7 +115,7 @@ class Aligned(_Across):
         suspicious: bool = False,
     ) -> None:
         """With `suspicious`, it raises if the ranks turn out to read the same data."""
-        super().__init__(source, seat, filler)
+        super().__init__(source, context, filler)
         self._length, self.reads_own_data, self._suspicious = length, own_data, suspicious
         self._resumes_at_end = False
 
@@ -128,7 +130,7 @@ class Aligned(_Across):
 
     @property
     def global_batch(self) -> int | None:
-        return self.sharing.full and self.sharing.full * (self._seat.replicas if self.reads_own_data else 1)
+        return self.sharing.full and self.sharing.full * (self._context.replicas if self.reads_own_data else 1)
 
     @property
     def fetches_per_step(self) -> int | None:
@@ -140,13 +142,17 @@ class Aligned(_Across):
 
     def __iter__(self) -> Iterator[Shards]:
         self.ran_out, self._resumes_at_end = self._resumes_at_end, False
-        with self._seat.own_randomness() if isinstance(self.source, StreamSource) else self._seat.shared_randomness():
+        with (
+            self._context.own_randomness()
+            if isinstance(self.source, StreamSource)
+            else self._context.shared_randomness()
+        ):
             return self._align(iter(() if self.ran_out else self.source))
 
     def _align(self, source: Iterator[Shards]) -> Iterator[Shards]:
         group, spare = self._group, None
         for step in count():
-            with self._seat.own_randomness():
+            with self._context.own_randomness():
                 own = next(source, None)
             self.ran_out = own is None
             batch = own.batches[0] if own is not None and own.batches else None
@@ -154,7 +160,7 @@ class Aligned(_Across):
             spare = spare if batch is None else batch
             digest = _digest(batch) if self._suspicious and samples else None
             counts, digests, ended, lacking = zip(
-                *group.meet("the next batch", (samples, digest, self.ran_out, spare is None))
+                *group.all_gather_checked("the next batch", (samples, digest, self.ran_out, spare is None))
             )
             if self._suspicious and (any(counts) or all(ended)):
                 self._compare(digests, step, all(ended))

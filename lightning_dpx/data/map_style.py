@@ -11,18 +11,18 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from lightning_dpx.compat.loaders import (
-    altered,
+    copy_with,
     has_plain_iter,
     has_state,
     is_plain_batch_sampler,
     is_torchdata_loader,
 )
-from lightning_dpx.data.context import Seat
+from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.plan import Sharing, groups
-from lightning_dpx.data.sampler import Feed, FeedIterator
+from lightning_dpx.data.sampler import SamplerPass, SamplerWrapper
 from lightning_dpx.data.shards import Shards, guess_size
 from lightning_dpx.data.source import Source
-from lightning_dpx.data.tensor_dataset import quickened
+from lightning_dpx.data.tensor_dataset import with_fast_indexing
 
 Plan = tuple[list[int], list[Any]]
 
@@ -30,8 +30,10 @@ Plan = tuple[list[int], list[Any]]
 class IndexedSource(Source):
     """Yields `Shards`. The user's loader, whatever its class, fetches and collates each shard as a batch of its own."""
 
-    def __init__(self, loader: DataLoader, seat: Seat, per_device: bool, *, filler: bool, keep_last: bool) -> None:
-        self._seat, self._filler = seat, filler
+    def __init__(
+        self, loader: DataLoader, context: ShardContext, per_device: bool, *, filler: bool, keep_last: bool
+    ) -> None:
+        self._context, self._filler = context, filler
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, attribute)
         #: Whether each item of the dataset is a whole batch, whose size shows only once it is fetched.
@@ -43,8 +45,8 @@ class IndexedSource(Source):
             sampler = BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
         self._sampler = sampler
         self.sharing = Sharing(
-            seat.replicas,
-            seat.replicas if per_device else 1,
+            context.replicas,
+            context.replicas if per_device else 1,
             sampler.batch_size if plain else None,
             getattr(sampler, "drop_last", False) is True and not keep_last and not self.ready_made,
         )
@@ -58,25 +60,25 @@ class IndexedSource(Source):
         self._done = 0
         self._samples: int | None = None
         self._generator_state: torch.Tensor | None = None
-        feed = Feed(sampler, self._feed, lambda: len(self) * len(seat.local))
+        feed = SamplerWrapper(sampler, self._feed, lambda: len(self) * len(context.local))
         changes: dict[str, Any] = {attribute: feed, "in_order": True}
         if loader.prefetch_factor:
-            changes["prefetch_factor"] = loader.prefetch_factor * len(seat.local)
+            changes["prefetch_factor"] = loader.prefetch_factor * len(context.local)
         if is_torchdata_loader(loader):
             changes["snapshot_every_n_steps"] = 1  # any other could fall between two shards of a step
         elif has_state(loader) and self.sharing.full and not per_device:
-            changes["batch_size"] = self.sharing.full // len(seat.local)  # in case it counts its samples by this
-        self.loader = quickened(altered(loader, **changes))
-        whole: Any = Feed(sampler, self._global_batches, self.__len__)
+            changes["batch_size"] = self.sharing.full // len(context.local)  # in case it counts its samples by this
+        self.loader = with_fast_indexing(copy_with(loader, **changes))
+        whole: Any = SamplerWrapper(sampler, self._global_batches, self.__len__)
         if self.sharing.full:
             whole = BatchSampler(sampler.sampler, self.sharing.full, self.sharing.drop_last)
-        self.view = loader if self.ready_made or seat.replicas == 1 else altered(loader, **{attribute: whole})
+        self.view = loader if self.ready_made or context.replicas == 1 else copy_with(loader, **{attribute: whole})
 
     def __len__(self) -> int:
         return self.sharing.steps(len(self._sampler))
 
-    def _global_batches(self, batches: FeedIterator) -> Iterator[list[Any]]:
-        return (list(chain(*shards)) for shards in self.sharing.deal(batches.source))
+    def _global_batches(self, batches: SamplerPass) -> Iterator[list[Any]]:
+        return (list(chain(*shards)) for shards in self.sharing.shard(batches.source))
 
     def batch_at(self, step: int) -> tuple[int, int]:
         """For a plain batch sampler: the size of the global batch at a step of the epoch, and its full size."""
@@ -86,7 +88,7 @@ class IndexedSource(Source):
 
     @property
     def fetches_per_step(self) -> int | None:
-        return None if self._sampler_has_state else len(self._seat.local)
+        return None if self._sampler_has_state else len(self._context.local)
 
     def resume(self, steps: int, ran_out: bool) -> None:
         self._done = steps
@@ -97,18 +99,18 @@ class IndexedSource(Source):
 
     def __iter__(self) -> Iterator[Shards]:
         self._plans, self._sampler_ended = deque(), False
-        with self._seat.shared_randomness():
+        with self._context.shared_randomness():
             return self._assemble(iter(self.loader), self._plans)
 
     def _assemble(self, batches: Iterator[Any], plans: deque[Plan]) -> Iterator[Shards]:
         # A subclass whose `__iter__` is a generator draws the epoch's seeds only with its first batch.
         lazy = isinstance(batches, Generator)
-        doubtful = self._seat.group is not None and self.may_yield_none
+        doubtful = self._context.group is not None and self.may_yield_none
         while True:
             if plans and not plans[0][1]:
                 yield Shards(plans.popleft()[0], [], [])
                 continue
-            with self._seat.shared_randomness() if lazy else self._seat.own_randomness():
+            with self._context.shared_randomness() if lazy else self._context.own_randomness():
                 first, lazy = next(batches, _END), False
             if self._done:
                 self._forget_skipped(plans)
@@ -124,13 +126,13 @@ class IndexedSource(Source):
             counts, indices = plans.popleft()
             local = [first, *(next(batches) for _ in indices[1:])]
             if self.ready_made:
-                for rank, batch in zip(self._seat.local, local):
+                for rank, batch in zip(self._context.local, local):
                     counts[rank] = counts[rank] and guess_size(batch)
             self.steps_in_epoch += 1
-            wanted = self._filler or counts[self._seat.local[0]]
+            wanted = self._filler or counts[self._context.local[0]]
             shards = Shards(counts, local, indices) if wanted else Shards(counts, [], [])
             shards.counts_are_planned = doubtful
-            yield shards.without_empty() if self._seat.group is None else shards
+            yield shards.without_empty() if self._context.group is None else shards
 
     def _forget_skipped(self, plans: deque[Plan]) -> None:
         """A loader may resume by reading and dropping the batches that it had yielded. Drop their plans too."""
@@ -138,20 +140,20 @@ class IndexedSource(Source):
             skipped = len(plans) - (len(self) - self._done)
         else:
             prefetched = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-            skipped = len(plans) - 1 - prefetched // len(self._seat.local)
+            skipped = len(plans) - 1 - prefetched // len(self._context.local)
         for _ in range(skipped):
             plans.popleft()
         self._done = 0
 
-    def _feed(self, feed: FeedIterator) -> Iterator[Any]:
-        plans, group = self._plans, self._seat.group
+    def _feed(self, feed: SamplerPass) -> Iterator[Any]:
+        plans, group = self._plans, self._context.group
         self._sampler_has_state |= has_state(feed)
-        with self._seat.shared_randomness():
+        with self._context.shared_randomness():
             replayed = None if group is None else self._replayable()
             batches = self._remaining(feed, feed.source if replayed is None else iter(replayed))
         planned = self._planned(([index] for index in batches) if self.ready_made else batches, replayed is not None)
         while True:
-            with self._seat.shared_randomness() if replayed is None else nullcontext():
+            with self._context.shared_randomness() if replayed is None else nullcontext():
                 plan = next(planned, None)
             if plan is None:
                 self._sampler_ended = True
@@ -160,7 +162,7 @@ class IndexedSource(Source):
             for indices in plan[1]:
                 yield indices[0] if self.ready_made else indices
 
-    def _remaining(self, feed: FeedIterator, batches: Iterator[Any]) -> Iterator[Any]:
+    def _remaining(self, feed: SamplerPass, batches: Iterator[Any]) -> Iterator[Any]:
         """When resuming, make up for a loader that has not put its sampler all the way back to where it was."""
         if self._done and is_torchdata_loader(self.loader) and has_state(feed) and not feed.state_loaded:
             # 0.1.0 saved no state of the sampler. Draw its first order again, and skip what is done.
@@ -179,21 +181,21 @@ class IndexedSource(Source):
 
     def _planned(self, batches: Iterator[Any], replayed: bool) -> Iterator[Plan]:
         """For each step, all shard sizes and this process's indices. All processes follow the first one's sampler."""
-        group, first_step, sizes_at = self._seat.group, self.steps_in_epoch, self.sizes_at
-        dealt = self.sharing.deal(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
+        group, first_step, sizes_at = self._context.group, self.steps_in_epoch, self.sizes_at
+        dealt = self.sharing.shard(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
         if group is None or replayed:
-            yield from (_plan(shards, self._seat.local, self._filler) for shards in dealt)
+            yield from (_plan(shards, self._context.local, self._filler) for shards in dealt)
         elif group.rank == 0:
             # A rank with nothing to fetch would ask for the next step's indices while this one waits for it.
             for shards in dealt:
-                yield group.deal([_plan(shards, [rank], filler=True) for rank in range(group.size)])
-            group.deal([None] * group.size)
+                yield group.scatter_object([_plan(shards, [rank], filler=True) for rank in range(group.size)])
+            group.scatter_object([None] * group.size)
         else:
-            yield from iter(lambda: group.deal(None), None)
+            yield from iter(lambda: group.scatter_object(None), None)
 
     def _replayable(self) -> Any:
         """A sampler that gives rank 0's order here too, if torch's own samplers make that order."""
-        batches, group = self._sampler, self._seat.group
+        batches, group = self._sampler, self._context.group
         assert group is not None
         sampler = batches if self.ready_made else batches.sampler if type(batches) is BatchSampler else None
         if type(sampler) is SequentialSampler:
@@ -204,12 +206,12 @@ class IndexedSource(Source):
         twin.generator = torch.Generator()
         if sampler.generator is None:
             seed = int(torch.empty((), dtype=torch.int64).random_())  # the one draw that `RandomSampler` makes
-            twin.generator.manual_seed(group.meet("a new shuffle", seed)[0])
+            twin.generator.manual_seed(group.all_gather_checked("a new shuffle", seed)[0])
         elif sampler.replacement or sampler.num_samples > len(sampler.data_source):
             return None
         else:
             state = sampler.generator.get_state()
-            group.copy_from(0, [state])
+            group.broadcast_tensors(0, [state])
             twin.generator = sampler.generator.set_state(state)
         return twin if self.ready_made else BatchSampler(twin, batches.batch_size, batches.drop_last)
 

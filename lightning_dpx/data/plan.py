@@ -67,7 +67,7 @@ class Sharing:
     def steps(self, batches: int) -> int:
         return batches // self.factor if self.drop_last else -(-batches // self.factor)
 
-    def deal(
+    def shard(
         self, batches: Iterable[Any], sizes_at: Callable[[int], Sequence[int]] | None = None
     ) -> Iterator[list[Any]]:
         """For each step, every replica's indices. `sizes_at` overrides the shard sizes of a step."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_dpx.compat.loaders import attributes_of, has_state, is_plain_batch_sampler, stop_workers
-from lightning_dpx.data.sampler import Feed
+from lightning_dpx.data.sampler import SamplerWrapper
 from lightning_dpx.data.source import Source
 
 # The attributes that a source is built around.
@@ -79,7 +79,7 @@ class LoaderProxy:
         """End the workers, and return what the Trainer should show from now on."""
         self._share_edits()
         stop_workers(self.source.loader)
-        ours = any(isinstance(getattr(self.view, name, None), Feed) for name in ("sampler", "batch_sampler"))
+        ours = any(isinstance(getattr(self.view, name, None), SamplerWrapper) for name in ("sampler", "batch_sampler"))
         return self.original if ours else self.view
 
     # Checkpoints

@@ -66,7 +66,7 @@ class _GPUStates:
         self.generator.set_offset(self.generator.get_offset())  # so that cuDNN's dropout state follows from it too
 
 
-class Streams:
+class RNGStates:
     """Two sets of the global generators' states. A rank's own serves its data and its steps, so that noise and dropout
     differ by replica. The shared one serves everything else: samplers, hooks, and the optimizer's random probes."""
 

@@ -6,10 +6,10 @@ from typing import Any
 from lightning_dpx.compat.loaders import has_state
 
 
-class FeedIterator:
+class SamplerPass:
     """One pass. It has a state if the pass over the user's sampler has, and that state is the same."""
 
-    def __init__(self, source: Any, transform: Callable[["FeedIterator"], Iterator[Any]]) -> None:
+    def __init__(self, source: Any, transform: Callable[["SamplerPass"], Iterator[Any]]) -> None:
         self.source = source
         self.state_loaded = False
         self._items = transform(self)
@@ -20,19 +20,19 @@ class FeedIterator:
         self.source.load_state_dict(state)
         self.state_loaded = True
 
-    def __iter__(self) -> "FeedIterator":
+    def __iter__(self) -> "SamplerPass":
         return self
 
     def __next__(self) -> Any:
         return next(self._items)
 
 
-class Feed:
+class SamplerWrapper:
     """Yields what `transform` makes of a pass over the user's sampler, and otherwise is that sampler: its attributes
     are read and set there, so a loader that saves or edits its sampler's state finds it."""
 
     def __init__(
-        self, sampler: Any, transform: Callable[[FeedIterator], Iterator[Any]], length: Callable[[], int]
+        self, sampler: Any, transform: Callable[[SamplerPass], Iterator[Any]], length: Callable[[], int]
     ) -> None:
         vars(self).update(_wrapped=sampler, _transform=transform, _length=length)
         if has_state(sampler):  # a check against a `Protocol` does not ask `__getattr__`
@@ -44,8 +44,8 @@ class Feed:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._wrapped, name, value)
 
-    def __iter__(self) -> FeedIterator:
-        return FeedIterator(iter(self._wrapped), self._transform)
+    def __iter__(self) -> SamplerPass:
+        return SamplerPass(iter(self._wrapped), self._transform)
 
     def __len__(self) -> int:
         return self._length()

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lightning_dpx.compat.loaders import altered, is_plain_batch_sampler
-from lightning_dpx.data.context import Seat
-from lightning_dpx.data.iterable import Aligned, Dealt, StreamSource, can_rebatch
+from lightning_dpx.compat.loaders import copy_with, is_plain_batch_sampler
+from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.iterable import Aligned, Scattered, StreamSource, can_rebatch
 from lightning_dpx.data.map_style import IndexedSource
 from lightning_dpx.data.plan import joint_sizes
 from lightning_dpx.data.rng import RankSeeder
@@ -28,17 +28,17 @@ class Rules:
     predicting: bool
 
 
-def shard(loader: Any, seat: Seat, rules: Rules) -> Source:
+def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
     """With several processes, all of them make this call together."""
-    source = _source_for(loader, seat, rules)
-    if seat.group is not None and isinstance(source.loader, DataLoader):
-        source.loader.worker_init_fn = RankSeeder(seat.group.rank, source.loader.worker_init_fn)
+    source = _source_for(loader, context, rules)
+    if context.group is not None and isinstance(source.loader, DataLoader):
+        source.loader.worker_init_fn = RankSeeder(context.group.rank, source.loader.worker_init_fn)
     return source
 
 
-def _source_for(loader: Any, seat: Seat, rules: Rules) -> Source:
+def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
     indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    group = seat.group
+    group = context.group
     own_data = group is not None and (
         (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
     )
@@ -46,39 +46,39 @@ def _source_for(loader: Any, seat: Seat, rules: Rules) -> Source:
     source: Source
     if own_data:
         assert group is not None
-        loader = loader if rules.per_device else _with_share_of_batch(loader, seat.replicas)
+        loader = loader if rules.per_device else _with_share_of_batch(loader, context.replicas)
         if indexed:
-            source = IndexedSource(loader, seat.alone(), True, filler=False, keep_last=rules.predicting)
+            source = IndexedSource(loader, context.alone(), True, filler=False, keep_last=rules.predicting)
         else:
             source = StreamSource(loader, 1, True, rules.predicting)
-        lengths = group.meet("a new loader", _length(source))
+        lengths = group.all_gather_checked("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
         suspicious = not indexed and rules.split_iterable is None
-        return Aligned(source, seat, filler, length=length, own_data=True, suspicious=suspicious)
+        return Aligned(source, context, filler, length=length, own_data=True, suspicious=suspicious)
 
     if indexed:
-        loader = _agreed(loader, seat)
-        source = IndexedSource(loader, seat, rules.per_device, filler=filler, keep_last=rules.predicting)
+        loader = _agreed(loader, context)
+        source = IndexedSource(loader, context, rules.per_device, filler=filler, keep_last=rules.predicting)
         whole = source.ready_made
         # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
         if group is not None and (whole or (rules.training and source.may_yield_none)):
-            source = Aligned(source, seat, filler, length=_length(source))
+            source = Aligned(source, context, filler, length=_length(source))
     else:
-        source = StreamSource(loader, seat.replicas, rules.per_device, rules.predicting)
+        source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting)
         whole = not can_rebatch(loader)
-        source = source if group is None else Dealt(source, seat, filler)
+        source = source if group is None else Scattered(source, context, filler)
     if whole and not rules.per_device:
         raise _uncuttable()
     full = source.sharing.full
-    if rules.training and full is not None and full < seat.replicas:
+    if rules.training and full is not None and full < context.replicas:
         raise ValueError(
             f'You set `DPXStrategy(batch="global")` with `batch_size={full}`, which cannot be shared among'
-            f' {seat.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
+            f' {context.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
         )
     return source
 
 
-def cut_alike(sources: Sequence[Any], cycling: bool, steps_done: int) -> None:
+def shard_in_proportion(sources: Sequence[Any], cycling: bool, steps_done: int) -> None:
     """Before an epoch of several loaders side by side: have each step's batches cut in the same proportions."""
     sources = [s.source if isinstance(s, Aligned) and not s.reads_own_data else s for s in sources]
     if len(sources) < 2 or not all(isinstance(s, IndexedSource) and s.sharing.full and _length(s) for s in sources):
@@ -128,12 +128,12 @@ def _with_share_of_batch(loader: Any, replicas: int) -> DataLoader:
 def rebatched(loader: Any, size: int) -> DataLoader:
     """A copy of a loader that has a plain batch sampler, with another batch size."""
     batches = loader.batch_sampler
-    return altered(loader, batch_size=size, batch_sampler=type(batches)(batches.sampler, size, batches.drop_last))
+    return copy_with(loader, batch_size=size, batch_sampler=type(batches)(batches.sampler, size, batches.drop_last))
 
 
-def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:
+def _agreed(loader: DataLoader, context: ShardContext) -> DataLoader:
     """Check that an index means the same sample on every rank, and have all ranks read equally far ahead."""
-    if seat.group is None:
+    if context.group is None:
         return loader
     dataset, split = loader.dataset, 0
     while isinstance(dataset, Subset):
@@ -143,7 +143,7 @@ def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:
             split = zlib.crc32(repr(dataset.indices).encode(), split)
         dataset = dataset.dataset
     own = ((_length(loader.dataset), split, loader.batch_size), (loader.num_workers, loader.prefetch_factor or 0))
-    contents, workers = zip(*seat.group.meet("a new loader", own))
+    contents, workers = zip(*context.group.all_gather_checked("a new loader", own))
     if len(set(contents)) > 1:
         raise ValueError(
             "The ranks' loaders differ in their length, their batch size or the indices of their `Subset`. If a random"
@@ -152,5 +152,5 @@ def _agreed(loader: DataLoader, seat: Seat) -> DataLoader:
         )
     num_workers, prefetch_factor = min(workers)
     if num_workers:
-        return altered(loader, num_workers=num_workers, prefetch_factor=prefetch_factor)
-    return altered(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+        return copy_with(loader, num_workers=num_workers, prefetch_factor=prefetch_factor)
+    return copy_with(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)

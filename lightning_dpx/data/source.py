@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_dpx.data.plan import Sharing
-from lightning_dpx.data.tensor_dataset import quickened
+from lightning_dpx.data.tensor_dataset import with_fast_indexing
 
 
 class Source:
@@ -46,7 +46,7 @@ class WholeSource(Source):
     """For one device: yields the loader's own batches."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.view = quickened(loader), loader
+        self.loader, self.view = with_fast_indexing(loader), loader
         size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
         self.sharing = Sharing(1, 1, size if isinstance(size, int) else None, drop_last=False)
 

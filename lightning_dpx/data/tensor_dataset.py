@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-from lightning_dpx.compat.loaders import altered
+from lightning_dpx.compat.loaders import copy_with
 
 
 class _Rows(Dataset):
@@ -40,7 +40,7 @@ def _as_is(batch: Any) -> Any:
     return batch
 
 
-def quickened(loader: Any) -> Any:
+def with_fast_indexing(loader: Any) -> Any:
     """A loader that gives the same batches faster, or the same loader if there is no such shortcut."""
     if type(loader) is not DataLoader or loader.collate_fn is not default_collate or loader.batch_sampler is None:
         return loader
@@ -51,4 +51,4 @@ def quickened(loader: Any) -> Any:
         return loader
     if not all(type(tensor) is Tensor and tensor.layout == torch.strided for tensor in dataset.tensors):
         return loader
-    return altered(loader, dataset=_Rows(loader.dataset), collate_fn=_as_is)
+    return copy_with(loader, dataset=_Rows(loader.dataset), collate_fn=_as_is)

@@ -32,7 +32,8 @@ def check(group: Group, tensors: Sequence[Tensor | None], what: str, optimizers:
             rows.append(torch.stack([flat.sum(dtype=wide), flat[::2].sum(dtype=wide), norm, slack]).double())
     own = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
     first, *others = (
-        torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in group.meet("a weight check", own)
+        torch.tensor(rows, dtype=torch.float64, device="cpu")
+        for rows in group.all_gather_checked("a weight check", own)
     )
     if any(len(other) != len(first) or (own and ((other - first).abs() > first[:, 3:]).any()) for other in others):
         _blame_settings(group, optimizers)
@@ -48,7 +49,7 @@ def _blame_settings(group: Group, optimizers: Sequence[Any]) -> None:
         for value in [value.item() if isinstance(value, Tensor) and value.numel() == 1 else value]
         if isinstance(value, int | float | tuple)
     }
-    first, *others = group.meet("a weight check", own)
+    first, *others = group.all_gather_checked("a weight check", own)
     for rank, settings in enumerate(others, 1):
         for key in filter(lambda key: settings.get(key) != first[key], first):
             name, where, _ = key

@@ -39,14 +39,14 @@ class Group(ABC):
     size: int
 
     @abstractmethod
-    def meet(self, doing: str, note: Any = None) -> list[Any]:
+    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
         """Every member's note, in rank order. Raises on every member unless all are `doing` the same.
 
         Notes travel between hosts, so this never waits for a device.
         """
 
     @abstractmethod
-    def start_sum(
+    def all_reduce_async(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
         """Begin to replace each tensor by its sum over the members. Either all members pass a note, or none does.
@@ -55,8 +55,8 @@ class Group(ABC):
         tensors may stay as they were.
         """
 
-    def sum(self, tensors: Sequence[Tensor], note: Any = None) -> list[Any]:
-        return self.start_sum(tensors, note=note)()
+    def all_reduce(self, tensors: Sequence[Tensor], note: Any = None) -> list[Any]:
+        return self.all_reduce_async(tensors, note=note)()
 
 
 def agreed(notes: Sequence[tuple[str, Any]], ranks: Iterable[int] | None = None) -> list[Any]:
@@ -67,15 +67,15 @@ def agreed(notes: Sequence[tuple[str, Any]], ranks: Iterable[int] | None = None)
     return [note for _, note in notes]
 
 
-class Alone(Group):
+class GroupOfOne(Group):
     """The group of a replica that has no peers."""
 
     rank, size = 0, 1
 
-    def meet(self, doing: str, note: Any = None) -> list[Any]:
+    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
         return [note]
 
-    def start_sum(
+    def all_reduce_async(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
         return lambda: [note]

@@ -20,7 +20,7 @@ from lightning_dpx.compat.distributed import calls_made
 from lightning_dpx.distributed.call_log import Call, CallLog
 from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Group, Pending, agreed
-from lightning_dpx.profiler.timeline import count, phase, track_flight
+from lightning_dpx.profiler.timeline import count, phase, time_collective
 
 #: Every note takes this much room, so that members who disagree about what comes next can still read each other.
 NOTE_BYTES = 768
@@ -70,7 +70,7 @@ class ProcessGroup(Group):
         if ranks == self.ranks:
             return self
         if ranks not in self._subgroups:
-            self.meet("a batch that leaves some ranks without samples")
+            self.all_gather_checked("a batch that leaves some ranks without samples")
             self._subgroups[ranks] = self.of(ranks, self._timeout)
         if group := self._subgroups[ranks]:
             group.where = self.where
@@ -111,7 +111,7 @@ class ProcessGroup(Group):
         finally:
             dist.group.WORLD = before
 
-    def meet(self, doing: str, note: Any = None) -> list[Any]:
+    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
         with phase["communication"]:
             self._begin("all-gather", doing := doing + self.where)
             message = pickle.dumps((doing, note))
@@ -130,7 +130,7 @@ class ProcessGroup(Group):
         self.log = CallLog(self.log.count, [])
         return notes
 
-    def start_sum(
+    def all_reduce_async(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
         # With NCCL, launching takes the device next to no time, and a phase of its own would cost two events.
@@ -148,7 +148,7 @@ class ProcessGroup(Group):
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
-                notes = self.meet(_SUMMING, note) if message and not rides else []
+                notes = self.all_gather_checked(_SUMMING, note) if message and not rides else []
                 for wait in waits:
                     wait()
                 return self._read(rows.to(torch.uint8).numpy(), message) if rides else notes
@@ -164,7 +164,7 @@ class ProcessGroup(Group):
         self._begin("all-reduce", _SUMMING + self.where)
         work = dist.all_reduce(flat, group=self._channel(flat), async_op=True)
         if early:
-            track_flight(work, on_stream=flat.is_cuda and self._waits_on_stream)
+            time_collective(work, on_stream=flat.is_cuda and self._waits_on_stream)
 
         def wait() -> None:
             work.wait()
@@ -173,7 +173,7 @@ class ProcessGroup(Group):
 
         return wait
 
-    def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
+    def broadcast_tensors(self, source: int, tensors: Sequence[Tensor]) -> None:
         """Give every member the values that `source` has. Sparse tensors are left as they are."""
         with phase["communication"], torch.no_grad():
             dense = [_unexpanded(tensor.data) for tensor in tensors if tensor.layout == torch.strided]
@@ -185,14 +185,14 @@ class ProcessGroup(Group):
                 if self.rank != source:
                     copy_all(run, unflatten(flat, run))
 
-    def broadcast(self, value: Any, source: int) -> Any:
+    def broadcast_object(self, value: Any, source: int) -> Any:
         """The object that `source` passes."""
         message = bytearray(_pickled(value) if self.rank == source else b"")
         fits = len(message) < NOTE_BYTES // 2
-        length, small = self.meet("`broadcast`", (len(message), message if fits else None))[source]
+        length, small = self.all_gather_checked("`broadcast`", (len(message), message if fits else None))[source]
         if small is None:
             message = message or bytearray(length)
-            self.copy_from(source, [torch.frombuffer(message, dtype=torch.uint8)])
+            self.broadcast_tensors(source, [torch.frombuffer(message, dtype=torch.uint8)])
         return value if self.rank == source else pickle.loads(small or message)
 
     def send(self, value: Any, to: int) -> None:
@@ -216,7 +216,7 @@ class ProcessGroup(Group):
                 dist.recv(torch.frombuffer(piece, dtype=torch.uint8), self.ranks[source], self.host)
             return pickle.loads(message)
 
-    def deal(self, values: Sequence[Any] | None) -> Any:
+    def scatter_object(self, values: Sequence[Any] | None) -> Any:
         """Member 0 passes one value for each member, and each gets its own."""
         self._begin("scatter", f"the handing out of a batch{self.where}")
         if self.rank:

@@ -21,7 +21,7 @@ class _Abandoned(BaseException):
     """Unwinds a member whose peer has failed."""
 
 
-class Team:
+class ReplicaThreads:
     """Member 0 is the calling thread, and each other member has a thread of its own.
 
     Every wait goes through `wait`, so the team knows who is running. That lets it turn a deadlock into an error, pass

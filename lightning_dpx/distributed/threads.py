@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_dpx.distributed.cuda_streams import current_stream, wait_stream
 from lightning_dpx.distributed.flat import add_across, copy_across
 from lightning_dpx.distributed.group import DivergedError, Group, Pending
-from lightning_dpx.distributed.replica_threads import Team
+from lightning_dpx.distributed.replica_threads import ReplicaThreads
 from lightning_dpx.profiler.timeline import count, phase
 
 
@@ -26,21 +26,23 @@ class _Meeting:
 class ThreadGroup(Group):
     """One thread's handle. The last member to arrive at a sum computes it, always in rank order."""
 
-    def __init__(self, team: Team, rank: int, size: int, meetings: dict[int, _Meeting], lock: threading.Lock) -> None:
+    def __init__(
+        self, team: ReplicaThreads, rank: int, size: int, meetings: dict[int, _Meeting], lock: threading.Lock
+    ) -> None:
         self.rank, self.size = rank, size
-        self._team, self._meetings, self._lock = team, meetings, lock
+        self._threads, self._meetings, self._lock = team, meetings, lock
         self._calls = 0
 
     @classmethod
-    def members(cls, team: Team, size: int) -> list["ThreadGroup"]:
+    def members(cls, team: ReplicaThreads, size: int) -> list["ThreadGroup"]:
         meetings: dict[int, _Meeting] = {}
         lock = threading.Lock()
         return [cls(team, rank, size, meetings, lock) for rank in range(size)]
 
-    def meet(self, doing: str, note: Any = None) -> list[Any]:
+    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
         return self._post(doing, (), note)()
 
-    def start_sum(
+    def all_reduce_async(
         self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
     ) -> Pending:
         count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
@@ -52,7 +54,7 @@ class ThreadGroup(Group):
         with self._lock:
             meeting = self._meetings.setdefault(self._calls, _Meeting())
             meeting.posts[self.rank] = (doing, tensors, note)
-            if tensors and (stream := current_stream(self._team.devices[self.rank])):
+            if tensors and (stream := current_stream(self._threads.devices[self.rank])):
                 meeting.streams.add(stream)
             last = len(meeting.posts) == self.size
             if last:
@@ -60,11 +62,11 @@ class ThreadGroup(Group):
         if last:
             self._hold(meeting)
             meeting.over = True
-            self._team.notify()
+            self._threads.notify()
 
         def finish() -> list[Any]:
             if not meeting.over:
-                self._team.wait(self.rank, lambda: meeting.over, doing)
+                self._threads.wait(self.rank, lambda: meeting.over, doing)
             return [meeting.posts[rank][2] for rank in range(self.size)]
 
         return finish

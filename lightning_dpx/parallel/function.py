@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from lightning_dpx.compat.autograd import inside_forward_ad, inside_torch_func
 from lightning_dpx.compat.modules import is_batch_norm
 from lightning_dpx.distributed.cuda_streams import current_stream, using_stream, wait_stream
-from lightning_dpx.distributed.replica_threads import Team, sharing_cores
+from lightning_dpx.distributed.replica_threads import ReplicaThreads, sharing_cores
 from lightning_dpx.parallel import rows as r
 from lightning_dpx.parallel.race import Race
 from lightning_dpx.parallel.results import Results
-from lightning_dpx.parallel.worker import Station, held_by, on, stamp_of
+from lightning_dpx.parallel.worker import DeviceWorker, held_by, on, stamp_of
 
 # The largest tensor of a chunk: on CPU it should stay in the cache, but outweigh the weights that each chunk reads.
 _CPU_CHUNK_BYTES = (2 << 20, 16 << 20)
@@ -106,19 +106,19 @@ class Parallel:
     ) -> None:
         self.fn, self.devices = fn, devices
         self._resident, self._chunk_size = resident, chunk_size
-        self._stations = [Station(fn, resident, device) for device in devices]
+        self._stations = [DeviceWorker(fn, resident, device) for device in devices]
         self._modules = [held for held in held_by([fn, resident]) if isinstance(held, nn.Module)]
         self._races: dict[Any, Race] = {}
         #: Exact kinds of call that are known to be best left alone, so that they cost next to nothing.
         self._plain: set[Any] = set()
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._team: Team | None = None
+        self._threads: ReplicaThreads | None = None
 
     def close(self) -> None:
         with self._lock:
-            if self._team is not None:
+            if self._threads is not None:
                 self._end_team()
-                self._team = None
+                self._threads = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         exact = (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()), *[m.training for m in self._modules])
@@ -129,7 +129,7 @@ class Parallel:
             return self.fn(*args, **self._resident, **kwargs)
         home = next(argument.device for argument in args if isinstance(argument, Tensor))
         if self._pid != os.getpid():  # a forked child has none of the threads
-            self._pid, self._lock, self._team = os.getpid(), threading.Lock(), None
+            self._pid, self._lock, self._threads = os.getpid(), threading.Lock(), None
         with self._lock, _explaining_devices():
             if rows < (2 if self._chunk_size else 4):
                 return self._on_one_device(home, kwargs)(list(args))
@@ -176,7 +176,7 @@ class Parallel:
                 raise r.mixing_error()
         return result, race
 
-    def _station(self, home: torch.device) -> Station:
+    def _station(self, home: torch.device) -> DeviceWorker:
         return next((station for station in self._stations if station.device == home), self._stations[0])
 
     def _on_one_device(self, home: torch.device, kwargs: dict[str, Any]) -> Callable[[list[Any]], Any]:
@@ -204,9 +204,9 @@ class Parallel:
     def _spread(
         self, args: Sequence[Any], kwargs: dict[str, Any], rows: int, probe: r.Probe, home: torch.device
     ) -> Any:
-        if self._team is None:
-            self._team = Team(self.devices)
-            self._end_team = weakref.finalize(self, self._team.close)
+        if self._threads is None:
+            self._threads = ReplicaThreads(self.devices)
+            self._end_team = weakref.finalize(self, self._threads.close)
         chunks = self._chunks(rows, probe)
         workers, results = min(len(self.devices), len(chunks)), Results(probe.layout, rows, home)
         # A CPU worker takes a chunk when it is free. The host runs ahead of a GPU, so there they are dealt out evenly.
@@ -243,7 +243,7 @@ class Parallel:
             wait_stream(stream, own_stream)
         try:
             with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
-                self._team.run(work, workers)
+                self._threads.run(work, workers)
         finally:
             for stream in copy_streams:
                 wait_stream(own_stream, stream)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_dpx.compat.autograd import version
 from lightning_dpx.nested import leaves, mapped, tensors_in
-from lightning_dpx.strategy.dp.state.module_replica import Mirror
+from lightning_dpx.strategy.dp.state.module_replica import ModuleReplica
 
 Stamp = Callable[..., bytes]
 _PLACED = (Tensor, nn.Module, partial, MethodType)
@@ -51,7 +51,7 @@ class _Call(nn.Module):
         return self._function[0](*args)
 
 
-class Station:
+class DeviceWorker:
     def __init__(self, fn: Callable[..., Any], resident: Mapping[str, Any], device: torch.device) -> None:
         self._fn, self._resident, self.device = fn, resident, device
         #: By the original's `id`: the original, its stamp when it was copied, and its copy or mirror.
@@ -64,7 +64,7 @@ class Station:
         place = partial(self._place, earlier, stamp)
         function = mapped(partial(self._fn, **self._resident), _PLACED, place)
         function = partial(function, **mapped(on(self.device, dict(kwargs)), nn.Module, place))
-        modules = [(module, kept.root) for module, _, kept in self._copies.values() if isinstance(kept, Mirror)]
+        modules = [(module, kept.root) for module, _, kept in self._copies.values() if isinstance(kept, ModuleReplica)]
         trained = {
             f"used.{k}.{name}": parameter.to(self.device)  # a copy through which gradients find their way back
             for k, (module, _) in enumerate(modules if torch.is_grad_enabled() else ())
@@ -100,7 +100,7 @@ class Station:
         if first is None or first.device == self.device:
             return module
         now = stamp(*weights)
-        _, before, mirror = kept or (module, now, Mirror(module, first.device, self.device))
+        _, before, mirror = kept or (module, now, ModuleReplica(module, first.device, self.device))
         mirror.refresh_state()
         if before != now:
             mirror.refresh_weights()

@@ -16,9 +16,9 @@ from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.distributed import default_store
 from lightning_dpx.data.shards import guess_size
 from lightning_dpx.profiler import clocks, process, settings
-from lightning_dpx.profiler.phase_profiler import Tap
+from lightning_dpx.profiler.phase_profiler import PhaseProfiler
 from lightning_dpx.profiler.recorder import Recorder
-from lightning_dpx.profiler.store_queue import Mail
+from lightning_dpx.profiler.store_queue import StoreQueue
 from lightning_dpx.profiler.summary import WARMUP_STEPS, Summary, scalars
 from lightning_dpx.profiler.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active, phase
 from lightning_dpx.profiler.trace import chrome_trace, settled, typical_step
@@ -123,10 +123,10 @@ class _Run:
         followers = runner.attach(lambda device: Timeline(clocks.clock_for(device), IDLE)) if runner else []
         self._timelines = [Timeline(clocks.clock_for(trainer.strategy.root_device)), *followers]
         self._devices = processes + len(followers)
-        mail = Mail(default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
+        mail = StoreQueue(default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
         summary = Summary(list(range(self._devices)), bool(followers), sees_communication)
         self._recorder = Recorder(self._timelines, self._rank, summary, mail)
-        self._tap = Tap(trainer, self._timelines[0], self._end_step)
+        self._tap = PhaseProfiler(trainer, self._timelines[0], self._end_step)
         self._cleanup = ExitStack()
         self._cleanup.enter_context(self._tap.installed(sees_passes=runner is not None))
         self._cleanup.callback(setattr, active, "timeline", active.timeline)

@@ -10,9 +10,9 @@ import lightning.pytorch as pl
 from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dpx.compat.autograd import EngineCall, Interception
+from lightning_dpx.compat.autograd import EngineCall, EnginePatch
 from lightning_dpx.compat.patches import replaced
-from lightning_dpx.compat.trainer import TRANSFER_HOOKS, untapped
+from lightning_dpx.compat.trainer import TRANSFER_HOOKS, unprofiled_methods
 from lightning_dpx.profiler import timeline as t
 
 _PHASE_OF = {
@@ -79,7 +79,7 @@ class _EndingStep:
 _SILENT = _Silent()
 
 
-class Tap(Profiler):
+class PhaseProfiler(Profiler):
     """Stands in for the Trainer's profiler while it trains, and passes everything on to that one."""
 
     def __init__(self, trainer: pl.Trainer, timeline: t.Timeline, end_step: Callable[[], None]) -> None:
@@ -99,10 +99,10 @@ class Tap(Profiler):
         """Unless the strategy `sees_passes`, a manual step may call `backward` and `step` behind Lightning's back."""
         stack, trainer = ExitStack(), self._trainer
         stack.enter_context(replaced(trainer, "profiler", self))
-        methods = untapped(trainer)
+        methods = unprofiled_methods(trainer)
         methods["wait"] += [(trainer.strategy, name) for name in ("barrier", "broadcast", "all_gather")]
         if not sees_passes and not trainer.lightning_module.automatic_optimization:
-            stack.enter_context(Interception(_within(t.phase["backward"], EngineCall.run)))
+            stack.enter_context(EnginePatch(_within(t.phase["backward"], EngineCall.run)))
             methods["optimizer"] = [(optimizer, "step") for optimizer in trainer.optimizers]
         for name, places in methods.items():
             for owner, method in places:

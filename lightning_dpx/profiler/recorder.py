@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_dpx.profiler.process import peak_host_memory_bytes
 from lightning_dpx.profiler.rows import WIDTH, to_rows
-from lightning_dpx.profiler.store_queue import Mail, within
+from lightning_dpx.profiler.store_queue import StoreQueue, within
 from lightning_dpx.profiler.summary import Summary
 from lightning_dpx.profiler.timeline import Timeline, Timing
 from lightning_dpx.profiler.trace import TRACED_STEPS, Traced, shifted
@@ -18,7 +18,7 @@ from lightning_dpx.profiler.trace import TRACED_STEPS, Traced, shifted
 _MOST_BACKLOG = 20_000
 
 
-class Letter(NamedTuple):
+class TimingMessage(NamedTuple):
     rows: np.ndarray
     traced: list[Traced]
     peak_memory_bytes: int
@@ -40,23 +40,23 @@ class _Source:
         self._recent.extend(timings)
         self._steps += len(timings)
 
-    def letter(self, last: bool, shift: float) -> Letter:
+    def letter(self, last: bool, shift: float) -> TimingMessage:
         self.read()
         rows, self._rows = np.concatenate(self._rows), []
         numbered = enumerate(self._recent, self._steps - len(self._recent))
         traced = shifted([Traced(number, timing.spans, timing.hidden) for number, timing in numbered], -shift)
         clock = self.timeline.clock
-        return Letter(rows, traced, clock.peak_memory_bytes() if clock else peak_host_memory_bytes(), last)
+        return TimingMessage(rows, traced, clock.peak_memory_bytes() if clock else peak_host_memory_bytes(), last)
 
 
 class Recorder:
-    def __init__(self, timelines: Sequence[Timeline], rank: int, summary: Summary, mail: Mail | None) -> None:
+    def __init__(self, timelines: Sequence[Timeline], rank: int, summary: Summary, mail: StoreQueue | None) -> None:
         """`timelines` are those of `rank` and the ranks after it. Rank 0 fills `summary`."""
         self._sources = [_Source(timeline) for timeline in timelines]
         self._rank, self.summary, self._mail = rank, summary, mail
         self._shift = time.time() - time.perf_counter()
         self._backlog = {rank: np.zeros((0, WIDTH)) for rank in summary.ranks}
-        self.latest: dict[int, Letter] = {}
+        self.latest: dict[int, TimingMessage] = {}
 
     def read(self) -> None:
         for source in self._sources:
@@ -91,7 +91,7 @@ class Recorder:
         self._backlog = {rank: rows[steps:] for rank, rows in self._backlog.items()}
         return self.summary.add(rows)
 
-    def _file(self, rank: int, letter: Letter) -> None:
+    def _file(self, rank: int, letter: TimingMessage) -> None:
         if rank in self._backlog:
             self._backlog[rank] = np.concatenate([self._backlog[rank], letter.rows])
             self.latest[rank] = letter._replace(rows=letter.rows[:0])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Mail:
+class StoreQueue:
     """Letters through the job's key-value store. Sending does not wait, and rank 0 reads what has come."""
 
     def __init__(self, store: Any, rank: int) -> None:

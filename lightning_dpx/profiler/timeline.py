@@ -227,7 +227,7 @@ def count(*, sent_bytes: int = 0, products: int = 0) -> None:
         timeline.step.products += products
 
 
-def track_flight(work: Any, on_stream: bool) -> None:
+def time_collective(work: Any, on_stream: bool) -> None:
     """Time a collective that runs while the replica computes. `on_stream` says that waiting for it blocks a CUDA
     stream and not the host, as with NCCL."""
     if timeline := active.timeline:

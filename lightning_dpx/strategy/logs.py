@@ -33,7 +33,7 @@ def _widened(value: Any) -> Any:
     return value.to(torch.promote_types(value.dtype, torch.float32)) if isinstance(value, Tensor) else value
 
 
-class Journal:
+class LogReducer:
     spans_processes = False
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Journal:
         return entry if entry.batch_size is not None else entry._replace(batch_size=1 if samples is None else samples)
 
 
-class ThreadJournal(Journal):
+class ThreadLogReducer(LogReducer):
     """Keeps what each of DP's replicas logs during a step, and logs it once afterwards."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class ThreadJournal(Journal):
             results.store(first._replace(value=value, batch_size=sum(entry.batch_size or 0 for _, entry in call)))
 
 
-class ProcessJournal(Journal):
+class ProcessLogReducer(LogReducer):
     """Each rank accumulates its own values with no communication. Step values ride in the next header, and
     epoch values are merged in one message, whatever keys each rank has."""
 
@@ -179,7 +179,7 @@ class ProcessJournal(Journal):
             if share := (shares[key] or dict.fromkeys(cells, 1.0)).get(rank):
                 number = cells[rank][0]
                 rows[rank, column].fill_(share * (self._sent[key][0].detach().double() if number is None else number))
-        self._group.sum([rows])
+        self._group.all_reduce([rows])
         sums = rows.sum(0)
         return {
             key: sums[column]
@@ -190,7 +190,7 @@ class ProcessJournal(Journal):
 
     def settle_epoch(self, results: Results) -> None:
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}
-        ranks = self._group.meet("the end of an epoch", own)
+        ranks = self._group.all_gather_checked("the end of an epoch", own)
         for key in sorted({key for rank in ranks for key in rank}):
             holders = [rank[key] for rank in ranks if key in rank]
             (hook, name, options), covers_all, total = holders[0]

@@ -41,12 +41,12 @@ def _sync(metric: Metric, stock: Callable[[], None]) -> None:
         return stock()
     own = _own_states(metric, replica)
     doing = f"`{type(metric).__name__}.compute`"
-    forms, tracked = zip(*replica.group.meet(doing, (_form(metric, own, replica), bool(_tracked(own)))))
+    forms, tracked = zip(*replica.group.all_gather_checked(doing, (_form(metric, own, replica), bool(_tracked(own)))))
     alike = forms[0] is not None and len(set(forms)) == 1
     if alike and not (any(tracked) or _among_threads() or isinstance(metric, NormalizedRootMeanSquaredError)):
         return stock()
     settings = _settings(metric) if None in forms else {}
-    ranks = replica.group.meet(doing, mapped((own, list(_tracked(own)), settings), Tensor, _to_host))
+    ranks = replica.group.all_gather_checked(doing, mapped((own, list(_tracked(own)), settings), Tensor, _to_host))
     everyone = [move_data_to_device(states, metric.device) for states, _, _ in ranks]
     if any(tracked):
         _connect(replica, own, everyone, [places for _, places, _ in ranks])
@@ -159,6 +159,6 @@ def _pool_moments(metric: NormalizedRootMeanSquaredError) -> None:
 def align_windows(group: Group, metrics: list[Any]) -> None:
     """After a batch that some ranks sat out: move their running metrics on as far as the others'."""
     if windows := inside.windows_in(metrics):
-        seen = group.meet("the end of a short batch", list(map(inside.updates_seen, windows)))
+        seen = group.all_gather_checked("the end of a short batch", list(map(inside.updates_seen, windows)))
         for window, counts in zip(windows, zip(*seen)):
             inside.skip_updates(window, max(counts) - inside.updates_seen(window))

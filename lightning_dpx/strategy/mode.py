@@ -13,18 +13,18 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_dpx.autograd.interceptor import Passes, route
+from lightning_dpx.autograd.interceptor import BackwardInterceptor, route
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.compat import loops
 from lightning_dpx.compat import trainer as inside
-from lightning_dpx.compat.autograd import Interception
+from lightning_dpx.compat.autograd import EnginePatch
 from lightning_dpx.compat.patches import replaced, warning_ignored
 from lightning_dpx.data.proxy import LoaderProxy
 from lightning_dpx.profiler.timeline import Timeline, phase
 from lightning_dpx.strategy import second_order as curvature
 from lightning_dpx.strategy.parameters import ParameterWatch
-from lightning_dpx.strategy.resume import Bookmark
+from lightning_dpx.strategy.resume import ResumeState
 
 if TYPE_CHECKING:
     from lightning_dpx.strategy.strategy import DPXStrategy
@@ -59,7 +59,7 @@ class Mode:
         self.module = trainer.lightning_module
         self.device = strategy.root_device
         self.fitting = trainer.state.fn == TrainerFn.FITTING
-        self.bookmark = Bookmark(trainer, self.device, self)
+        self.resume = ResumeState(trainer, self.device, self)
         #: Whether this epoch's loaders have been waiting for a checkpoint's random state.
         self.loaders_waited = False
         #: Whether SLURM has asked for the job to be requeued.
@@ -86,7 +86,7 @@ class Mode:
         self.passes = self._make_passes(self.replica, self._make_reducer())
         self.cleanup.callback(self.passes.track, [])
         self.cleanup.enter_context(loops.adapt(self.trainer, self, self.sharded))
-        self._interception = self.cleanup.enter_context(Interception(route))
+        self._interception = self.cleanup.enter_context(EnginePatch(route))
         self._parameter_watch = ParameterWatch(self.cleanup)
         if self.fitting or self.sharded or self.trainer.predicting:
             self.cleanup.enter_context(inside.requeue_only_noted(self.trainer, self._note_requeue_signal))
@@ -101,8 +101,8 @@ class Mode:
     def _make_reducer(self) -> Reducer:
         return Reducer(self.replica.group)
 
-    def _make_passes(self, replica: Replica, reducer: Reducer) -> Passes:
-        return Passes(replica, reducer, summed=self.options.loss_reduction == "sum")
+    def _make_passes(self, replica: Replica, reducer: Reducer) -> BackwardInterceptor:
+        return BackwardInterceptor(replica, reducer, summed=self.options.loss_reduction == "sum")
 
     def place_module(self) -> None:
         """Once the module is on its device, and before there are optimizers."""
@@ -148,7 +148,7 @@ class Mode:
             inside.requeue(self.trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.bookmark.state()
+        return self.resume.state()
 
     def from_all_ranks(self, value: Any) -> list[Any]:
         return [value]
@@ -181,7 +181,7 @@ class Mode:
             if isinstance(loader, LoaderProxy):
                 loader.follow_edits()
         if training:
-            self.bookmark.begin_pass()
+            self.resume.begin_pass()
 
     def close_loaders(self, loaders: list[Any]) -> list[Any]:
         return [loader.close() if isinstance(loader, LoaderProxy) else loader for loader in loaders]
@@ -192,7 +192,7 @@ class Mode:
         if self._announced and len(inside.training_loaders(self.trainer)) > 1:
             return
         self.global_batch = global_batch
-        self.bookmark.note_global_batch(global_batch)
+        self.resume.note_global_batch(global_batch)
         if self._announced:
             return
         self._announced = True
@@ -207,7 +207,7 @@ class Mode:
 
     def before_epoch(self) -> None:
         """Before the hooks that start a training epoch."""
-        self.loaders_waited = self.bookmark.before_epoch()
+        self.loaders_waited = self.resume.before_epoch()
 
     def begin_epoch(self) -> None:
         """After those hooks."""
@@ -238,7 +238,7 @@ class Mode:
         if self._parameter_watch.may_have_changed(self._optimizers):
             self._track(self._parameters())
 
-    def _begin_step(self, name: str, everyone: Iterable[Passes]) -> None:
+    def _begin_step(self, name: str, everyone: Iterable[BackwardInterceptor]) -> None:
         if self._optimizers is not self.strategy.all_optimizers:
             self._adopt_optimizers()
         self._interception.require()
@@ -328,7 +328,7 @@ class Mode:
 
     def barrier(self) -> None:
         if replica := self.peers:
-            replica.group.meet("`barrier`")
+            replica.group.all_gather_checked("`barrier`")
 
     def broadcast(self, value: T, source: int) -> T:
         return value
@@ -341,11 +341,11 @@ class Mode:
 class Official:
     """Marks a pass as one that was asked for through Lightning."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: BackwardInterceptor) -> None:
         self._passes = passes
 
     def __enter__(self) -> None:
-        self._passes.official = True
+        self._passes.via_lightning = True
 
     def __exit__(self, *exception: object) -> None:
-        self._passes.official = False
+        self._passes.via_lightning = False

@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader
 
 from lightning_dpx.autograd.batchnorm import synchronized
 from lightning_dpx.compat import trainer as inside
-from lightning_dpx.compat.loaders import altered
-from lightning_dpx.data.context import Seat
+from lightning_dpx.compat.loaders import copy_with
+from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.proxy import LoaderProxy
-from lightning_dpx.data.sharding import Rules, cut_alike, shard
+from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
 from lightning_dpx.data.shards import Shards, combine
 from lightning_dpx.data.source import Source
 from lightning_dpx.strategy import metric_sync
-from lightning_dpx.strategy.logs import Journal
+from lightning_dpx.strategy.logs import LogReducer
 from lightning_dpx.strategy.mode import Mode
 
 T = TypeVar("T")
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 class Replicated(Mode):
     sharded = True
-    seat: Seat
-    journal: Journal
+    context: ShardContext
+    logs: LogReducer
     #: Under a `val_check_interval` that is a time: whether it has passed, if processes have to agree on that.
     validation_is_due: bool | None = None
 
@@ -61,9 +61,9 @@ class Replicated(Mode):
         )
 
         def build(loader: Any) -> Source:
-            loader = altered(loader) if isinstance(loader, DataLoader) else loader
+            loader = copy_with(loader) if isinstance(loader, DataLoader) else loader
             inside.prepare_workers(self.trainer, loader, f"{stage.dataloader_prefix}_dataloader")
-            source = shard(loader, self.seat, rules)
+            source = shard(loader, self.context, rules)
             self._announce(stage, source.global_batch)
             return source
 
@@ -72,8 +72,8 @@ class Replicated(Mode):
     def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
         super().begin_pass(loaders, combination, training)
         if combination != "sequential":
-            steps_done, self.bookmark.steps_done = self.bookmark.steps_done, 0
-            cut_alike([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
+            steps_done, self.resume.steps_done = self.resume.steps_done, 0
+            shard_in_proportion([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
 
     def begin_batch(self, tree: Any) -> list[Any]:
         """Take what the loaders have yielded, and return this process's shards."""
@@ -93,7 +93,7 @@ class Replicated(Mode):
 
     def end_batch(self) -> None:
         self.batches, self.outputs = [], []
-        self.journal.samples = None
+        self.logs.samples = None
 
     @property
     def in_short_batch(self) -> bool:
@@ -106,11 +106,11 @@ class Replicated(Mode):
 
     def each_shard(self, items: Iterable[T]) -> Iterator[T]:
         """Go through one item for each of this process's shards, with `self.log` weighing by that shard."""
-        before = self.journal.samples
-        for position, (rank, item) in enumerate(zip(self.seat.local, items)):
-            self.journal.samples, self.shard_in_hook = self.counts[rank], position
+        before = self.logs.samples
+        for position, (rank, item) in enumerate(zip(self.context.local, items)):
+            self.logs.samples, self.shard_in_hook = self.counts[rank], position
             yield item
-        self.journal.samples, self.shard_in_hook = before, 0
+        self.logs.samples, self.shard_in_hook = before, 0
 
     def for_end_hooks(self, shard: T) -> T:
         """One of those shards as the hooks that end the batch should get it."""

@@ -29,7 +29,7 @@ class Ranks(Protocol):
     def load_own_random_state(self, saved: Any) -> None: ...
 
 
-class Bookmark:
+class ResumeState:
     """A checkpoint at an epoch's end gets the random state, from which the next epoch follows. One inside an epoch
     gets it only if every training loader has a state, since Lightning starts any other loader anew."""
 

@@ -256,7 +256,7 @@ class DPXStrategy(Base):
         if self.runner and self.runner.fitting:
             # Lightning converts afterwards, which would round float64 weights on their way through a float32 module.
             self.precision_plugin.convert_module(self.runner.module)
-            self.runner.bookmark.loaded = dict(checkpoint.get(resume.KEY, {}))
+            self.runner.resume.loaded = dict(checkpoint.get(resume.KEY, {}))
         super().load_model_state_dict(checkpoint, strict)
 
     # Steps
@@ -338,7 +338,7 @@ class DPXStrategy(Base):
         if not self._is_ours(None):
             return super().reduce_boolean_decision(decision, all)
         replica = self.runner and self.runner.peers
-        votes = replica.group.meet("a decision", bool(decision)) if replica else [bool(decision)]
+        votes = replica.group.all_gather_checked("a decision", bool(decision)) if replica else [bool(decision)]
         return False not in votes if all else True in votes
 
     @override

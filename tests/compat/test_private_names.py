@@ -6,6 +6,7 @@ import inspect
 import json
 import pkgutil
 import re
+import sys
 import textwrap
 from importlib import import_module, metadata
 from pathlib import Path
@@ -49,6 +50,7 @@ def test_every_private_attribute_that_we_name_exists_upstream():
             upstream.update(re.findall(r"\b_[a-zA-Z]\w*", path.read_text(errors="replace")))
     upstream.update(dir(torch), dir(import_module("torch._C")), dir(torch.ones(1).requires_grad_().exp().grad_fn))
     upstream.update(dir(torch.nn.Embedding(1, 1)(torch.tensor(0)).grad_fn), ["_patch_engine_backward"])
+    upstream.update(dir(sys), dir(torch.distributed.ProcessGroup))
     for path in (PACKAGE / "compat").glob("*.py"):
         source = path.read_text()
         own = set(re.findall(r"(?:^|\n)(?:def |class )?(_\w+)|self\.(_\w+)(?::[^=\n]+)? =|def (_\w+)\(", source))

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
 from lightning_dpx.data.plan import Sharing, joint_sizes, proportional, shard_sizes
-from lightning_dpx.data.tensor_dataset import quickened
+from lightning_dpx.data.tensor_dataset import with_fast_indexing
 
 
 def test_shards_are_even_contiguous_and_never_needlessly_single():
@@ -31,7 +31,7 @@ def test_dealt_batches_are_one_devices_batches():
         replicas, size, drop_last = rng.randint(1, 5), rng.randint(1, 7), rng.random() < 0.5
         sharing = Sharing(replicas, rng.choice([1, replicas]), size, drop_last)
         batches = BatchSampler(order, size, drop_last)
-        dealt = [list(chain(*shards)) for shards in sharing.deal(batches)]
+        dealt = [list(chain(*shards)) for shards in sharing.shard(batches)]
         assert dealt == list(BatchSampler(order, size * sharing.factor, drop_last))
         assert len(dealt) == sharing.steps(len(batches))
 
@@ -51,8 +51,8 @@ def test_the_quick_fetch_gives_the_same_batches(indices):
     images = torch.randn(9, 2, 3, 3).to(memory_format=torch.channels_last)
     dataset = Subset(Subset(TensorDataset(images, torch.arange(9)), list(range(8, -1, -1))), indices)
     loader = DataLoader(dataset, 2)
-    assert quickened(loader) is not loader
-    torch.testing.assert_close(list(quickened(loader)), list(loader), rtol=0, atol=0, check_stride=True)
+    assert with_fast_indexing(loader) is not loader
+    torch.testing.assert_close(list(with_fast_indexing(loader)), list(loader), rtol=0, atol=0, check_stride=True)
 
 
 def test_the_quick_fetch_leaves_subclasses_and_collators_alone():
@@ -61,4 +61,4 @@ def test_the_quick_fetch_leaves_subclasses_and_collators_alone():
             return super().__getitem__(index)[0] + 1
 
     for loader in (DataLoader(Noisy(torch.ones(3))), DataLoader(TensorDataset(torch.ones(3)), collate_fn=list)):
-        assert quickened(loader) is loader
+        assert with_fast_indexing(loader) is loader

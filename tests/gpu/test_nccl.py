@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from harness import free_port, in_processes
 
-from lightning_dpx.autograd.buckets import Flight, plan
+from lightning_dpx.autograd.buckets import BucketedAllReduce, plan
 from lightning_dpx.autograd.hooks import GradientReadyHooks
 from lightning_dpx.distributed.processes import ProcessGroup
 from lightning_dpx.profiler.clocks import DeviceClock
@@ -32,8 +32,8 @@ def test_every_type_and_layout():
         dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int64)
         tensors = [torch.arange(6, device="cuda").view(2, 3).t().to(dtype) for dtype in dtypes]
         expected = [tensor.clone() for tensor in tensors]
-        assert group.sum(tensors, note="header") == ["header"]
-        group.copy_from(0, [*tensors, torch.ones(3, dtype=torch.bool, device="cuda")])
+        assert group.all_reduce(tensors, note="header") == ["header"]
+        group.broadcast_tensors(0, [*tensors, torch.ones(3, dtype=torch.bool, device="cuda")])
         torch.testing.assert_close(tensors, expected)
 
     in_a_group_of_one(job)
@@ -42,14 +42,14 @@ def test_every_type_and_layout():
 def test_buckets_leave_during_backward_and_are_timed_without_a_sync():
     def job(group):
         def send(bucket, gradients, note, early):
-            return group.start_sum(gradients, note=note, early=early)
+            return group.all_reduce_async(gradients, note=note, early=early)
 
         parameters = [torch.ones(1000, device="cuda", requires_grad=True) for _ in range(6)]
         torch.autograd.set_multithreading_enabled(False)  # as in a run, since the timeline is this thread's
         active.timeline = timeline = Timeline(DeviceClock(torch.device("cuda", 0)))
         for mode in ("default", "error"):  # NCCL connects in its first call
             torch.cuda.set_sync_debug_mode(mode)
-            flight = Flight(group, parameters, plan(parameters, range(5, -1, -1), 8000), send)
+            flight = BucketedAllReduce(group, parameters, plan(parameters, range(5, -1, -1), 8000), send)
             flight.overlap(hooks := GradientReadyHooks())
             sum((k * parameter).sum() for k, parameter in enumerate(parameters)).backward()
             hooks.remove()

@@ -10,7 +10,7 @@ from harness import in_processes
 from torch import nn
 
 from lightning_dpx import parallelize
-from lightning_dpx.parallel.worker import Station
+from lightning_dpx.parallel.worker import DeviceWorker
 
 CPUS = ["cpu", "cpu"]
 
@@ -92,7 +92,7 @@ def test_memory_is_bounded():
 
 def test_weights_and_residents_go_to_a_device_once():
     module, table = nn.Linear(2, 2), torch.ones(3)
-    station = Station(module, {"table": table}, torch.device("meta"))
+    station = DeviceWorker(module, {"table": table}, torch.device("meta"))
     with torch.no_grad():
         first, second = station.prepare({}), station.prepare({})
         assert first.func is second.func and first.func.weight.is_meta
@@ -213,7 +213,7 @@ def test_any_dataclass_is_a_result():
 
 def test_keywords_and_residents_reach_a_device_from_inside_frozen_dataclasses():
     sealed = Sealed(torch.ones(1), [range(3), Sealed(torch.ones(2))])
-    keywords = Station(torch.add, {"kept": sealed}, torch.device("meta")).prepare({"passed": sealed}).keywords
+    keywords = DeviceWorker(torch.add, {"kept": sealed}, torch.device("meta")).prepare({"passed": sealed}).keywords
     for arrived in (keywords["kept"], keywords["passed"]):
         assert arrived.value.is_meta and arrived.rest[1].value.is_meta and arrived.rest[0] == range(3)
     assert not sealed.value.is_meta

@@ -56,7 +56,7 @@ def test_communication_that_backward_hides_is_counted_once(time):
         futures = [Future(), Future()]
         timeline.push(t.BACKWARD)
         for future in futures:
-            t.track_flight(SimpleNamespace(get_future=lambda future=future: future), on_stream=False)
+            t.time_collective(SimpleNamespace(get_future=lambda future=future: future), on_stream=False)
             time.now += 0.010
         futures[0].set_result(None)
         time.now += 0.005

@@ -40,7 +40,7 @@ class Buffers:
             for name, buffer in own_buffers(part).items()
             if (path, name) not in self._names and (buffer is None or buffer in shared)
         }
-        first, *others = self._group.meet("the buffers' names", list(new))
+        first, *others = self._group.all_gather_checked("the buffers' names", list(new))
         everywhere = set(first).intersection(*others)
         for path, name in filter(everywhere.__contains__, first):
             part, k = new[path, name], len(self._slots)
@@ -89,11 +89,11 @@ class Buffers:
 
     def _share(self, source: int, due: list[int]) -> None:
         if due and self._trained and self._shapes_unsure:
-            ranks = self._group.meet("the buffers' shapes", self._shapes())
+            ranks = self._group.all_gather_checked("the buffers' shapes", self._shapes())
             self._caches = {k for k, shapes in zip(self._trained, zip(*ranks)) if len(set(shapes)) > 1}
             self._shapes_unsure = False
         buffers = (self._get(k) for k in due if k not in self._caches)
-        self._group.copy_from(source, [buffer for buffer in buffers if buffer is not None])
+        self._group.broadcast_tensors(source, [buffer for buffer in buffers if buffer is not None])
 
 
 def _copy(buffer: Tensor | None) -> Tensor | None:

@@ -15,14 +15,14 @@ from torch import Tensor
 from lightning_dpx.autograd.accumulation import Number
 from lightning_dpx.autograd.compression import COMPRESSORS
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import Claim, Replica, all_gather_weights, any_unread, weights_of
+from lightning_dpx.autograd.replica import LossWeight, Replica, all_gather_weights, any_unread, weights_of
 from lightning_dpx.compat import loops
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.distributed import calls_made, default_store
 from lightning_dpx.compat.metrics import forget_computed, metrics_in
 from lightning_dpx.compat.modules import shared_state
-from lightning_dpx.data.context import Seat
-from lightning_dpx.data.rng import Streams
+from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.rng import RNGStates
 from lightning_dpx.data.shards import Shards
 from lightning_dpx.distributed import drift
 from lightning_dpx.distributed.processes import ProcessGroup
@@ -33,7 +33,7 @@ from lightning_dpx.strategy.ddp.dummy_batch import leaving_no_trace
 from lightning_dpx.strategy.ddp.predictions import collect
 from lightning_dpx.strategy.ddp.stopping import Stopping
 from lightning_dpx.strategy.ddp.watchdog import Watchdog
-from lightning_dpx.strategy.logs import ProcessJournal
+from lightning_dpx.strategy.logs import ProcessLogReducer
 from lightning_dpx.strategy.mode import Closure
 from lightning_dpx.strategy.replicated import Replicated, loss_of, with_value
 
@@ -59,7 +59,7 @@ class Flags(NamedTuple):
 class DDP(Replicated):
     name = "ddp"
     multiprocess = True
-    journal: ProcessJournal
+    logs: ProcessLogReducer
 
     _compressor: Any = None
     _broken = False
@@ -70,10 +70,10 @@ class DDP(Replicated):
         world = ProcessGroup.of(range(dist.get_world_size()), inside.process_timeout(self.strategy))
         assert world is not None
         self.world, rank = world, world.rank
-        store = dist.PrefixStore(world.broadcast(f"dpx/{uuid.uuid4().hex}", 0), default_store())
-        self.streams = Streams(self.device, rank)
-        self.seat = Seat(self.world.size, range(rank, rank + 1), self.world, self.streams)
-        self.journal = ProcessJournal(self.world, self.module, self.device)
+        store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
+        self.rng = RNGStates(self.device, rank)
+        self.context = ShardContext(self.world.size, range(rank, rank + 1), self.world, self.rng)
+        self.logs = ProcessLogReducer(self.world, self.module, self.device)
         self._compressor = self.options.compression and COMPRESSORS[self.options.compression](self.world)
         self._buffers: Buffers | None = None
         self._stopping = Stopping(self.trainer, world, store)
@@ -91,7 +91,7 @@ class DDP(Replicated):
         self._evaluated, self._evaluation_logs, self._had_logs = 0, False, False
         super().open()
         self.passes.courier = self
-        self.cleanup.callback(self.streams.switch, own=False)
+        self.cleanup.callback(self.rng.switch, own=False)
         self.cleanup.enter_context(inside.sigterm_only_noted(self.trainer, lambda: setattr(self, "_sigterm", True)))
         if self.strategy.local_rank and isinstance(self.strategy.cluster_environment, LightningEnvironment):
             self.cleanup.enter_context(lifeline.tied_to_parent(rank))
@@ -100,7 +100,9 @@ class DDP(Replicated):
         try:
             if self.peers:
                 self.world.where = ""
-                self.world.meet("the end of the run")  # so that no rank hangs up while another still reads from it
+                self.world.all_gather_checked(
+                    "the end of the run"
+                )  # so that no rank hangs up while another still reads from it
         except RuntimeError as error:
             self.fail(error)
             raise
@@ -136,16 +138,16 @@ class DDP(Replicated):
     def place_module(self) -> None:
         super().place_module()
         state = [*self._shared_parameters(), *shared_state(self.module, self.module.named_buffers())]
-        if len(set(self.world.meet("the start", hash(tuple(tensor.shape for tensor in state))))) > 1:
+        if len(set(self.world.all_gather_checked("the start", hash(tuple(tensor.shape for tensor in state))))) > 1:
             raise RuntimeError("The ranks have built modules of different shapes. Build the same module on every rank.")
-        self.world.copy_from(0, state)
+        self.world.broadcast_tensors(0, state)
 
     def start(self) -> None:
         super().start()
         self._hooks_transfer = inside.overrides_transfer(self.trainer)
         self._buffers = Buffers(self.module, self.world, on_host=self.device.type == "cpu" and self.fitting)
         if self._compressor and self.fitting:
-            self._compressor.load_state_dict(self.bookmark.loaded.get(self.options.compression or "", []), self.device)
+            self._compressor.load_state_dict(self.resume.loaded.get(self.options.compression or "", []), self.device)
 
     def fail(self, exception: BaseException) -> None:
         if not isinstance(exception, SIGTERMException):
@@ -154,7 +156,7 @@ class DDP(Replicated):
             lifeline.end_children_at_exit(inside.child_processes(self.strategy))
 
     def state_dict(self) -> dict[str, Any]:
-        with self.streams.using(own=False):
+        with self.rng.using(own=False):
             state = super().state_dict()
         if self._compressor and self.peers:
             state[self.options.compression or ""] = self._compressor.state_dict()
@@ -164,17 +166,17 @@ class DDP(Replicated):
         """On rank 0, which writes the checkpoint. A rank that has lost its peers has only its own."""
         if self.peers is None:
             return [value]
-        self.world.meet("`save_checkpoint`")
+        self.world.all_gather_checked("`save_checkpoint`")
         if self.world.rank:
             self.world.send(value, 0)
         return [value, *(self.world.receive(rank) for rank in range(1, self.world.size) if not self.world.rank)]
 
     def own_random_state(self) -> Any:
-        return self.streams.own_state()
+        return self.rng.own_state()
 
     def load_own_random_state(self, saved: Any) -> None:
         if isinstance(saved, dict):
-            self.streams.load_own_state(saved)
+            self.rng.load_own_state(saved)
 
     def _note_requeue_signal(self) -> None:
         self._requeue_signal = True
@@ -197,15 +199,13 @@ class DDP(Replicated):
             self._logs_late,
             self._communicates,
         )
-        return self.journal.pack(), changed, self.streams.shared_checksum(), tuple(flags)
+        return self.logs.pack(), changed, self.rng.shared_checksum(), tuple(flags)
 
     def unpack(self, parcels: list[Any], weights: Sequence[Number]) -> None:
         assert self._buffers is not None
         logs, changed, checksums, flags = zip(*parcels)
         anyone = Flags(*map(any, zip(*flags)))
-        self._had_logs = self.journal.unpack(
-            loops.active_results(self.trainer), list(logs), weights, self.passes.summed
-        )
+        self._had_logs = self.logs.unpack(loops.active_results(self.trainer), list(logs), weights, self.passes.summed)
         if self.trainer.training:
             self._buffers.hear(changed)
         self._anyone_logs_late |= anyone.logs_late
@@ -213,7 +213,7 @@ class DDP(Replicated):
         self.requeue_asked |= anyone.requeue
         self.validation_is_due = anyone.validation_is_due
         if len(set(checksums)) > 1:
-            self.streams.realign(lambda states: self.world.copy_from(0, states))
+            self.rng.realign(lambda states: self.world.broadcast_tensors(0, states))
         if anyone.should_stop:
             self._stopping.agree()
         if anyone.sigterm:
@@ -221,9 +221,9 @@ class DDP(Replicated):
 
     def _confer(self, doing: str) -> None:
         """A header with no gradients."""
-        said, parcels = zip(*self.world.meet(doing, (tuple(self.replica.claim), self.pack())))
+        said, parcels = zip(*self.world.all_gather_checked(doing, (tuple(self.replica.claim), self.pack())))
         uniform = len({items is None for _, items in said}) == 1
-        claims = [Claim(samples, items if uniform else None) for samples, items in said]
+        claims = [LossWeight(samples, items if uniform else None) for samples, items in said]
         weights: Sequence[Number] = weights_of(claims, self.passes.summed)
         if any_unread(claims):
             weights = all_gather_weights(self.replica, self.world, claims[self.world.rank]).unbind()
@@ -233,7 +233,7 @@ class DDP(Replicated):
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        self.streams.reseed(self.trainer.current_epoch)
+        self.rng.reseed(self.trainer.current_epoch)
         assert self._buffers is not None
         self._buffers.after_hooks()
 
@@ -248,15 +248,17 @@ class DDP(Replicated):
         empty = bool(self.batches) and self.batches[0] is None
         self.batches = [] if empty else self.batches
         if self._anyone_communicates or not self._evaluated:
-            self.counts = tuple(self.world.meet("the next batch", 0 if empty else self.counts[self.world.rank]))
+            self.counts = tuple(
+                self.world.all_gather_checked("the next batch", 0 if empty else self.counts[self.world.rank])
+            )
         else:
             self._sat_out |= empty
 
     def begin_batch(self, tree: Any) -> list[Any]:
         assert self._buffers is not None
         batches = super().begin_batch(tree)
-        self.journal.samples = self.counts[self.world.rank]
-        self.streams.switch(own=self._hooks_transfer or not self.trainer.training)
+        self.logs.samples = self.counts[self.world.rank]
+        self.rng.switch(own=self._hooks_transfer or not self.trainer.training)
         self._follow_parameters()
         if all(self.counts) or not any(self.counts):
             self.replica.counts = self.counts if any(self.counts) else self.replica.counts
@@ -292,22 +294,31 @@ class DDP(Replicated):
 
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and not self.replica.stepping:
-            self.streams.switch(own=False)
+            self.rng.switch(own=False)
 
     def _track(self, parameters: list[Tensor]) -> None:
         """Parameters that are new get rank 0's values."""
         known = set(self.passes.parameters)
         if known and self.fitting and (new := [parameter for parameter in parameters if parameter not in known]):
-            if len(set(self.world.meet("new parameters", hash(tuple(parameter.shape for parameter in new))))) > 1:
+            if (
+                len(
+                    set(
+                        self.world.all_gather_checked(
+                            "new parameters", hash(tuple(parameter.shape for parameter in new))
+                        )
+                    )
+                )
+                > 1
+            ):
                 raise RuntimeError(
                     "The ranks have made new parameters of different shapes. Base such a change on a value from"
                     " `lightning_dpx.gather`, so that it is the same on every rank."
                 )
-            self.world.copy_from(0, new)
+            self.world.broadcast_tensors(0, new)
         super()._track(parameters)
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.streams.switch(own=True)
+        self.rng.switch(own=True)
         if name == "training_step":
             # A graph that has been split cannot be differentiated twice.
             with nullcontext() if self.second_order else self.passes.reducer.splitting_compiled_graphs():
@@ -325,7 +336,7 @@ class DDP(Replicated):
         return super().backward(loss, optimizer, args, kwargs)
 
     def with_global_loss(self, output: Any) -> Any:
-        own, loss = loss_of(output), self.journal.loss
+        own, loss = loss_of(output), self.logs.loss
         if loss is None or (own is not None and own.numel() != 1):
             return output
         loss = loss if own is None else loss.to(own).reshape(own.shape)
@@ -338,7 +349,7 @@ class DDP(Replicated):
         self.replica.counts, self.replica.items = (1,) * self.world.size, None
         self.passes.courier = self
         if self.trainer.training:
-            self.streams.switch(own=False)
+            self.rng.switch(own=False)
         super().end_batch()
 
     def _end_step(self, name: str, output: Any) -> None:
@@ -346,17 +357,17 @@ class DDP(Replicated):
             self.outputs = [output]
         elif self.passes.automatic:
             loss = loss_of(output)
-            self.journal.offer_loss(None if loss is None else loss.detach() / self.passes.window_size)
+            self.logs.offer_loss(None if loss is None else loss.detach() / self.passes.window_size)
         else:
             self.passes.require_same_outcome()
             loss = loss_of(output)
-            self.journal.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
+            self.logs.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
             self._confer("the end of its step")
             self._leave_step()
         super()._end_step(name, output)
 
     def _leave_step(self) -> None:
-        self.streams.switch(own=False)
+        self.rng.switch(own=False)
         if self._take_back:
             self._take_back()
 
@@ -364,20 +375,20 @@ class DDP(Replicated):
         super().end_closure(loss)
         if self.passes.automatic:
             self._leave_step()
-            return self.journal.loss
-        self.journal.offer_loss(None if loss is None else torch.as_tensor(loss, device=self.device))
+            return self.logs.loss
+        self.logs.offer_loss(None if loss is None else torch.as_tensor(loss, device=self.device))
         self._confer("the end of the optimizer's closure")
-        self.streams.switch(own=False)
-        return with_value(loss, self.journal.loss)
+        self.rng.switch(own=False)
+        return with_value(loss, self.logs.loss)
 
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
-        self.streams.switch(own=False)
+        self.rng.switch(own=False)
         result = super()._update(optimizer, step, closure)
-        self.streams.switch(own=not self.module.automatic_optimization)
+        self.rng.switch(own=not self.module.automatic_optimization)
         return result
 
     def _run_closure(self, closure: Closure) -> Any:
-        self.streams.switch(own=True)
+        self.rng.switch(own=True)
         return super()._run_closure(closure)
 
     def settle_batch(self, results: Any) -> None:
@@ -385,13 +396,13 @@ class DDP(Replicated):
             if self._evaluation_logs or self._evaluated % _CONFER_EVERY == 0:
                 self._confer("the end of a batch")
                 self._evaluation_logs |= self._had_logs
-            self.journal.drop_unsent()
+            self.logs.drop_unsent()
             self._evaluated += 1
             return
         if self._anyone_logs_late or self._training_batches == 1:
             self._confer("the end of a batch")
             self._anyone_logs_late |= self._had_logs
-        self._logs_late |= self.journal.drop_unsent()
+        self._logs_late |= self.logs.drop_unsent()
         if drift.is_due(self._training_batches):
             self._check_weights()
 
@@ -403,7 +414,7 @@ class DDP(Replicated):
         self._stopping.settle()
 
     def skip_rest_of_epoch(self) -> None:
-        self.world.meet("the end of the epoch, since `on_train_batch_start` returned -1")
+        self.world.all_gather_checked("the end of the epoch, since `on_train_batch_start` returned -1")
 
     def end_epoch(self) -> None:
         self.world.where = ""
@@ -420,15 +431,15 @@ class DDP(Replicated):
         self._buffers.before_evaluation()
 
     def end_evaluation(self) -> None:
-        self.streams.switch(own=False)
+        self.rng.switch(own=False)
         self.world.where, self.validation_is_due = "", False
-        if any(self.world.meet("the end of an evaluation", self._sat_out)):
+        if any(self.world.all_gather_checked("the end of an evaluation", self._sat_out)):
             forget_computed(self._metrics())
         self._sat_out = False
 
     def collect(self, predictions: list[Any], holders: list[int | None]) -> list[Any]:
         own = [number for number, rank in enumerate(holders) if rank is None]
-        empty = set().union(*self.world.meet("the end of prediction", own))
+        empty = set().union(*self.world.all_gather_checked("the end of prediction", own))
         return collect(self.world, predictions, [rank or 0 for k, rank in enumerate(holders) if k not in empty])
 
     # The strategy's view of other replicas
@@ -441,4 +452,4 @@ class DDP(Replicated):
 
     def broadcast(self, value: T, source: int) -> T:
         group = self.peers and self.replica.group
-        return group.broadcast(value, source) if isinstance(group, ProcessGroup) else value
+        return group.broadcast_object(value, source) if isinstance(group, ProcessGroup) else value

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import Claim, Replica
+from lightning_dpx.autograd.replica import LossWeight, Replica
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.autograd import EngineCall
 from lightning_dpx.distributed.group import Group
@@ -23,7 +23,7 @@ def _refusal(what: str) -> RuntimeError:
 class _TorchReducer(Reducer):
     """Leaves the sum to torch's hooks. They average, so each loss is scaled to make that the global gradient."""
 
-    sums_itself = False
+    reduces_by_itself = False
 
     def __init__(self, group: Group, replica: Replica) -> None:
         super().__init__(group)
@@ -34,7 +34,7 @@ class _TorchReducer(Reducer):
     def has_forecast(self) -> bool:
         return True
 
-    def vet(self, claims: list[Claim], call: EngineCall) -> None:
+    def vet(self, claims: list[LossWeight], call: EngineCall) -> None:
         passes = self._replica.passes
         assert passes is not None
         if not call.accumulate_grad:
@@ -45,7 +45,7 @@ class _TorchReducer(Reducer):
             raise _refusal("`loss_weight`")
         if call.create_graph or call.inputs:
             raise _refusal("`backward` with `create_graph` or `inputs`")
-        if not passes.official:
+        if not passes.via_lightning:
             raise _refusal("a plain `loss.backward()` in place of `self.manual_backward(loss)`")
 
     def reduce(

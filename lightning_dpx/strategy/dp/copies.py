@@ -9,11 +9,11 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.interceptor import Passes
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.replica import current
 from lightning_dpx.compat.autograd import copy_all
 from lightning_dpx.compat.metrics import METRICS, Interceptor, adding_to_slot, step_value, windows_in
-from lightning_dpx.strategy.dp.state.module_replica import Mirror
+from lightning_dpx.strategy.dp.state.module_replica import ModuleReplica
 from lightning_dpx.strategy.mode import closure_among
 
 
@@ -21,14 +21,18 @@ class ForeignTensorError(RuntimeError):
     """A replica has computed with a tensor that was not copied for it."""
 
 
-class Follower:
+class ReplicaCopy:
     def __init__(
-        self, primary: pl.LightningModule, passes: Passes, stand_in: Callable[[Any], Any], compute: Callable[..., Any]
+        self,
+        primary: pl.LightningModule,
+        passes: BackwardInterceptor,
+        stand_in: Callable[[Any], Any],
+        compute: Callable[..., Any],
     ) -> None:
         """`stand_in` gives what replaces an optimizer or a scheduler, and `compute` answers a metric's `compute`."""
         self._compute = compute
         self.passes, self.replica, self.device = passes, passes.replica, passes.replica.device
-        self.mirror = Mirror(primary, primary.device, self.device, stand_in)
+        self.mirror = ModuleReplica(primary, primary.device, self.device, stand_in)
         self.module = self.replica.module = self.mirror.root
         #: Whether it has missed gradients that manual optimization may have kept, as by sitting out a step.
         self.stale = False
@@ -132,7 +136,7 @@ class Follower:
 class OptimizerView:
     """A follower's stand-in for one of the primary's optimizers: the follower's parameters, and no state."""
 
-    def __init__(self, optimizer: Any, mirror: Callable[[], Mirror], step: Callable[[Any], Any]) -> None:
+    def __init__(self, optimizer: Any, mirror: Callable[[], ModuleReplica], step: Callable[[Any], Any]) -> None:
         self._optimizer, self._mirror, self._step = optimizer, mirror, step
 
     @property  # type: ignore[misc]

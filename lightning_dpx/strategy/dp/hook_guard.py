@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_dpx.autograd.all_reduce import fingerprint, reach
-from lightning_dpx.autograd.interceptor import Passes
+from lightning_dpx.autograd.all_reduce import fingerprint, walk_graph
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.replica import current
 from lightning_dpx.compat.autograd import EngineCall, inside_torch_func, outside_torch_func
 from lightning_dpx.compat.patches import replaced
@@ -24,7 +24,7 @@ _READING = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__in
 
 
 @contextmanager
-def watching(passes: Passes, hook: str) -> Iterator[None]:
+def watching(passes: BackwardInterceptor, hook: str) -> Iterator[None]:
     """A hook may edit the gradients or take derivatives for the parameters, but do both only under `local()`."""
     gradients = [parameter.grad for parameter in passes.parameters]  # a hook that clears them may put them back
     before: str | None = None
@@ -51,8 +51,8 @@ def _imprint(gradients: Iterable[Tensor | None]) -> str:
         return repr(fingerprint(values)) if values else ""
 
 
-def reaches_parameters(passes: Passes, call: EngineCall) -> bool:
-    seen = reach(call.outputs)
+def reaches_parameters(passes: BackwardInterceptor, call: EngineCall) -> bool:
+    seen = walk_graph(call.outputs)
     return seen.hidden or inside_torch_func() or any(passes.position(leaf) is not None for leaf in seen.leaves)
 
 

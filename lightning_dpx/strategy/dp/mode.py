@@ -14,16 +14,16 @@ from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.autograd import EngineCall, has_accumulation_hooks, version
 from lightning_dpx.compat.patches import replaced
-from lightning_dpx.data.context import Seat
+from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.rng import derived_seed, generator_of
 from lightning_dpx.distributed import drift
 from lightning_dpx.nested import leaves, mapped, moved
 from lightning_dpx.profiler.timeline import Timeline, phase
 from lightning_dpx.strategy.dp import hook_guard
 from lightning_dpx.strategy.dp.copies import SchedulerView
-from lightning_dpx.strategy.dp.optimizer import Updates
-from lightning_dpx.strategy.dp.replicas import Crew
-from lightning_dpx.strategy.logs import ThreadJournal
+from lightning_dpx.strategy.dp.optimizer import OptimizerDriver
+from lightning_dpx.strategy.dp.replicas import Replicas
+from lightning_dpx.strategy.logs import ThreadLogReducer
 from lightning_dpx.strategy.mode import Closure, Official
 from lightning_dpx.strategy.replicated import Replicated, loss_of, with_value
 
@@ -32,13 +32,13 @@ T = TypeVar("T")
 
 class DP(Replicated):
     name = "dp"
-    journal: ThreadJournal
+    logs: ThreadLogReducer
 
     def open(self) -> None:
         self.devices = list(self.strategy.parallel_devices or ())
-        self.seat = Seat(len(self.devices), range(len(self.devices)))
-        self.journal = ThreadJournal()
-        self._crew: Crew | None = None
+        self.context = ShardContext(len(self.devices), range(len(self.devices)))
+        self.logs = ThreadLogReducer()
+        self._crew: Replicas | None = None
         self._scattered = self._hooks_may_edit = False
         #: Whether evaluation's batch hooks read the batch before the step; the outputs; the batch after the step.
         self._start_reads_batch = self._end_reads_outputs = self._end_reads_batch = False
@@ -49,7 +49,7 @@ class DP(Replicated):
         self.cleanup.callback(self._free_replicas)
         super().open()
         self.replica.hooks_run_everywhere = False
-        self._updates = Updates(lambda: self.crew, self.passes, lambda: self.strategy.all_optimizers)
+        self._updates = OptimizerDriver(lambda: self.crew, self.passes, lambda: self.strategy.all_optimizers)
 
     def _free_replicas(self) -> None:
         """Before Lightning empties the allocator's cache. Replicas are full of reference cycles."""
@@ -82,16 +82,16 @@ class DP(Replicated):
         if len(self.batches) < 2:
             yield
             return
-        with hook_guard.ShardTracker(hook, arguments) as tracker, replaced(self.journal, "vet", tracker.vet):
+        with hook_guard.ShardTracker(hook, arguments) as tracker, replaced(self.logs, "vet", tracker.vet):
             yield
 
     @property
-    def crew(self) -> Crew:
+    def crew(self) -> Replicas:
         """Built at the first batch, when hooks such as `on_fit_start` have finished the module."""
         if self._crew is None:
-            self._crew = Crew(self.module, self.passes, self.devices, self._updates.stand_in, self.cleanup)
+            self._crew = Replicas(self.module, self.passes, self.devices, self._updates.stand_in, self.cleanup)
             # Threads that draw from one generator repeat their draws only if they always run in the same order.
-            self._crew.team.take_turns = torch.are_deterministic_algorithms_enabled()
+            self._crew.threads.take_turns = torch.are_deterministic_algorithms_enabled()
             if not self.fitting:
                 self._seed_devices()
         return self._crew
@@ -107,15 +107,15 @@ class DP(Replicated):
 
     def attach(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:
         timelines = [make_timeline(device) for device in self.devices[1:]] if make_timeline else []
-        self.crew.team.timelines = [None, *timelines] if timelines else [None] * len(self.devices)
+        self.crew.threads.timelines = [None, *timelines] if timelines else [None] * len(self.devices)
         return timelines
 
     def wish_for_turns(self, wanted: bool) -> None:
-        self.crew.team.wish_for_turns(wanted)
+        self.crew.threads.wish_for_turns(wanted)
 
     @property
     def takes_turns(self) -> bool:
-        return self.crew.team.take_turns
+        return self.crew.threads.take_turns
 
     # Batches
 
@@ -140,7 +140,7 @@ class DP(Replicated):
 
     def begin_batch(self, tree: Any) -> list[Any]:
         batches = super().begin_batch(tree)
-        self.journal.samples = sum(self.counts)
+        self.logs.samples = sum(self.counts)
         self._scattered = False
         return batches
 
@@ -249,14 +249,14 @@ class DP(Replicated):
                 drift.check(crew.passes[rank].group, crew.passes[rank].parameters, "weights")
             return output
 
-        self.journal.open(len(self.batches))
+        self.logs.open(len(self.batches))
         # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
         with self._twice_differentiable(), self._precision(name):
             with crew.watching_metrics():
                 outputs = crew.run(work, self._active)
             with phase["gather"]:
                 crew.collect(self._active, evaluating=not training)
-                self.journal.close(self.module, self.device)
+                self.logs.close(self.module, self.device)
         self._end_step(name, outputs)
         if not training:
             self.outputs = [outputs[0], *map(self._to_root_device, outputs[1:])] if self._end_reads_outputs else outputs
@@ -306,20 +306,22 @@ class DP(Replicated):
         """The hooks around `manual_backward` run on the primary alone, and the rest of the step may read their work."""
         hooked = self._gradient_hooks & {"on_before_backward", "on_after_backward"}
         if hooked and replica.has_peers and not replica.local_depth:
-            replica.group.meet("the hooks of `manual_backward`")
+            replica.group.all_gather_checked("the hooks of `manual_backward`")
             if replica is self.replica:
                 self.crew.catch_up(replica.group.size)
-            replica.group.meet("the hooks of `manual_backward`")
+            replica.group.all_gather_checked("the hooks of `manual_backward`")
 
     def _backward_everywhere(self, factor: Any, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Replicas without a loss take part too, since they may hold gradients from earlier in the window."""
         crew = self.crew
         losses, self._losses, self._returned_loss = self._losses, [], None
-        careful = any(passes.careful or passes.replica.entangled for passes in crew.passes)
+        needs_metadata_exchange = any(
+            passes.needs_metadata_exchange or passes.replica.entangled for passes in crew.passes
+        )
 
         def work(rank: int) -> None:
             passes, module = crew.passes[rank], crew.modules[rank]
-            passes.careful = careful
+            passes.needs_metadata_exchange = needs_metadata_exchange
             loss = losses[rank] if rank < len(losses) else None
             if loss is not None:
                 with phase["backward"], Official(passes), inside.running_as(module, "backward"):
@@ -354,10 +356,10 @@ class DP(Replicated):
     def broadcast(self, value: T, source: int) -> T:
         if (replica := self.peers) is None:
             return value
-        value = replica.group.meet("`broadcast`", value)[source]
+        value = replica.group.all_gather_checked("`broadcast`", value)[source]
         if isinstance(value, Tensor) and replica.group.rank != source:
             value = value.to(replica.device if value.device == self.devices[source] else value.device, copy=True)  # type: ignore[assignment]
-        replica.group.meet("`broadcast`")
+        replica.group.all_gather_checked("`broadcast`")
         return value
 
     def seen_from_here(self, what: str, value: Any) -> Any:

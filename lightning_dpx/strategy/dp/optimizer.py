@@ -11,16 +11,16 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_dpx.autograd.accumulation import take_gradients
-from lightning_dpx.autograd.all_reduce import reach
-from lightning_dpx.autograd.interceptor import Passes
-from lightning_dpx.autograd.replica import Claim
+from lightning_dpx.autograd.all_reduce import walk_graph
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.autograd.replica import LossWeight
 from lightning_dpx.compat.autograd import EngineCall
 from lightning_dpx.distributed import drift
-from lightning_dpx.distributed.group import Alone
+from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.profiler.timeline import phase
 from lightning_dpx.strategy.dp.copies import OptimizerView, SchedulerView
 from lightning_dpx.strategy.dp.hook_guard import reaches_parameters
-from lightning_dpx.strategy.dp.replicas import Crew
+from lightning_dpx.strategy.dp.replicas import Replicas
 from lightning_dpx.strategy.mode import Closure
 from lightning_dpx.strategy.replicated import with_value
 
@@ -28,8 +28,10 @@ from lightning_dpx.strategy.replicated import with_value
 _NOTHING = torch.zeros((), requires_grad=True, device="cpu")
 
 
-class Updates:
-    def __init__(self, crew: Callable[[], Crew], primary: Passes, optimizers: Callable[[], list[Any]]) -> None:
+class OptimizerDriver:
+    def __init__(
+        self, crew: Callable[[], Replicas], primary: BackwardInterceptor, optimizers: Callable[[], list[Any]]
+    ) -> None:
         self._get_crew, self._primary, self._optimizers = crew, primary, optimizers
         #: Whether to compare the replicas' gradients at this step, if they may be local.
         self.checks_gradients = False
@@ -42,7 +44,7 @@ class Updates:
         self._loss: Any = None
 
     @property
-    def _crew(self) -> Crew:
+    def _crew(self) -> Replicas:
         return self._get_crew()
 
     def stand_in(self, rank: int, value: Any) -> Any:
@@ -84,18 +86,18 @@ class Updates:
             crew.catch_up(len(counts))
         else:
             refresh()
-        crew.team.dismiss(len(counts))
+        crew.threads.dismiss(len(counts))
         return self._result
 
     def _follow(self, rank: int, optimizer: Any, closure: Closure | None) -> Any:
         self._meet(rank, optimizer, closure)
-        self._crew.team.serve(rank)
+        self._crew.threads.serve(rank)
         return self._result
 
     def _meet(self, rank: int, optimizer: Any, closure: Closure | None) -> list[Any]:
         passes = self._crew.passes[rank]
         doing = f"the step of optimizer {self._optimizers().index(optimizer)}{' with a closure' * bool(closure)}"
-        closures, local = zip(*passes.group.meet(doing, (closure, passes.went_local)))
+        closures, local = zip(*passes.group.all_gather_checked(doing, (closure, passes.went_local)))
         if any(local) and self.checks_gradients:
             positions = [self._primary.position(p) for group in optimizer.param_groups for p in group["params"]]
             drift.check(passes.group, [passes.parameters[i].grad for i in positions if i is not None], "gradients")
@@ -106,7 +108,7 @@ class Updates:
         """Let the primary run alone, with the followers joining any derivative that it takes."""
         passes, replica = self._primary, self._primary.replica
         before = (replica.group, replica.counts, passes.driver)
-        replica.group, replica.counts, passes.driver = Alone(), (1,), partial(self._drive, counts)
+        replica.group, replica.counts, passes.driver = GroupOfOne(), (1,), partial(self._drive, counts)
         try:
             yield
         finally:
@@ -115,7 +117,7 @@ class Updates:
     def _drive(self, counts: tuple[int, ...], call: EngineCall) -> Any:
         positions = [self._primary.position(x) for x in call.inputs]
         of_closure = len(call.outputs) == 1 and call.outputs[0] is self._loss
-        if not of_closure and not reach(call.outputs, through_joints=False).joints:
+        if not of_closure and not walk_graph(call.outputs, through_joints=False).joints:
             if not reaches_parameters(self._primary, call):
                 return call.run()
             raise RuntimeError(
@@ -133,8 +135,8 @@ class Updates:
                     assert seed is not None
                     return passes.run(replace(call, outputs=[loss], seeds=[seed.to(loss)], inputs=inputs))
                 if not rank:
-                    return passes.run(call, claim=Claim(1))
-                passes.run(replace(call, outputs=(), seeds=(), inputs=inputs), claim=Claim(0))
+                    return passes.run(call, claim=LossWeight(1))
+                passes.run(replace(call, outputs=(), seeds=(), inputs=inputs), claim=LossWeight(0))
             return take_gradients(passes.parameters) if call.accumulate_grad and passes.automatic else None
 
         return self._crew.run(work, counts)[0]

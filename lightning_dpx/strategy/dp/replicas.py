@@ -11,18 +11,18 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_only, rank_zero_warn
 from torch import Tensor
 
-from lightning_dpx.autograd.all_reduce import Reach
-from lightning_dpx.autograd.interceptor import Passes
+from lightning_dpx.autograd.all_reduce import Graph
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import Claim, Replica, any_unread, current, weight_on_device, weights_of
+from lightning_dpx.autograd.replica import LossWeight, Replica, any_unread, current, weight_on_device, weights_of
 from lightning_dpx.compat.metrics import Interceptor, set_step_value
 from lightning_dpx.compat.modules import is_compiled
 from lightning_dpx.compat.patches import replaced
-from lightning_dpx.distributed.group import Alone
-from lightning_dpx.distributed.replica_threads import Team, sharing_cores
+from lightning_dpx.distributed.group import GroupOfOne
+from lightning_dpx.distributed.replica_threads import ReplicaThreads, sharing_cores
 from lightning_dpx.distributed.threads import ThreadGroup
 from lightning_dpx.profiler.timeline import phase
-from lightning_dpx.strategy.dp.copies import Follower
+from lightning_dpx.strategy.dp.copies import ReplicaCopy
 from lightning_dpx.strategy.logs import combine
 
 T = TypeVar("T")
@@ -47,11 +47,11 @@ class _RankOfThread(int):
         return current.replica.group.rank if current.replica else 0
 
 
-class Crew:
+class Replicas:
     def __init__(
         self,
         primary: pl.LightningModule,
-        passes: Passes,
+        passes: BackwardInterceptor,
         devices: Sequence[torch.device],
         stand_in: Callable[[int, Any], Any],
         cleanup: ExitStack,
@@ -65,8 +65,8 @@ class Crew:
         for rank, device in enumerate(devices[1:], 1):
             replica = Replica(device)
             replica.hooks_run_everywhere = False
-            own = Passes(replica, Reducer(replica.group), summed=passes.summed)
-            self.followers.append(Follower(primary, own, partial(stand_in, rank), self._compute))
+            own = BackwardInterceptor(replica, Reducer(replica.group), summed=passes.summed)
+            self.followers.append(ReplicaCopy(primary, own, partial(stand_in, rank), self._compute))
         self._interceptor = Interceptor(
             lambda metric, name, run, _: self._compute(metric, run) if name == "compute" else run()
         )
@@ -76,8 +76,8 @@ class Crew:
         self.modules = [primary, *(follower.module for follower in self.followers)]
         if devices[0].type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # as Lightning does for processes
             cleanup.enter_context(sharing_cores(len(devices)))
-        self.team = Team(devices)
-        cleanup.callback(self.team.close)
+        self.threads = ReplicaThreads(devices)
+        cleanup.callback(self.threads.close)
         self._warned_of: set[str] = set()
         self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}
         cleanup.enter_context(replaced(torch, "get_rng_state", self._alone_with(torch.get_rng_state)))
@@ -89,15 +89,15 @@ class Crew:
         def get() -> Tensor:
             replica = current.replica
             if replica is not None and replica.group.size > 1 and replica in (p.replica for p in self.passes):
-                self.team.insist_on_turns(replica.group.rank)
+                self.threads.insist_on_turns(replica.group.rank)
             return get_rng_state()
 
         return get
 
     def _members(self, size: int) -> list[ThreadGroup]:
-        key = (self.team.failures, size)
+        key = (self.threads.failures, size)
         if key not in self._groups:
-            self._groups[key] = ThreadGroup.members(self.team, size)
+            self._groups[key] = ThreadGroup.members(self.threads, size)
         return self._groups[key]
 
     def run(self, job: Callable[[int], T], counts: Sequence[int], *, gradients_to_all: bool = True) -> list[T]:
@@ -108,7 +108,7 @@ class Crew:
         before = [(p.replica.group, p.replica.counts, p.reducer.group, p.driver) for p in self.passes]
         for rank, passes in enumerate(self.passes[: len(counts)]):
             replica = passes.replica
-            replica.group, replica.counts = (stepping[rank], active) if rank < len(active) else (Alone(), (0,))
+            replica.group, replica.counts = (stepping[rank], active) if rank < len(active) else (GroupOfOne(), (0,))
             passes.reducer.group, passes.all_counts = everyone[rank], tuple(counts)
             passes.reducer.receives = gradients_to_all or passes is primary
             passes.driver = None
@@ -120,7 +120,7 @@ class Crew:
 
         try:
             with replaced(rank_zero_only, "rank", _RankOfThread()):
-                return self.team.run(work, len(counts))
+                return self.threads.run(work, len(counts))
         finally:
             for passes, (group, own_counts, reducing, driver) in zip(self.passes, before):
                 passes.replica.group, passes.replica.counts = group, own_counts
@@ -155,11 +155,11 @@ class Crew:
         if replica is None or not replica.has_peers or not getattr(metric, "sync_on_compute", True):
             return run()
         doing = f"`{type(metric).__name__}.compute`"
-        replica.group.meet(doing)
+        replica.group.all_gather_checked(doing)
         if replica.group.rank:
-            return move_data_to_device(replica.group.meet(doing)[0], replica.device)
+            return move_data_to_device(replica.group.all_gather_checked(doing)[0], replica.device)
         self._replay_metrics(replica.counts)
-        return replica.group.meet(doing, run())[0]
+        return replica.group.all_gather_checked(doing, run())[0]
 
     def collect(self, counts: Sequence[int], evaluating: bool = False) -> None:
         """Bring the followers' appends and metric updates to the user's module, in replica order."""
@@ -193,7 +193,7 @@ class Crew:
         """The value of the global batch's loss, from each replica's own or None."""
         primary = self.passes[0]
         claims = [
-            Claim(0 if loss is None else samples, passes.replica.items)
+            LossWeight(0 if loss is None else samples, passes.replica.items)
             for passes, samples, loss in zip(self.passes, counts, losses)
         ]
         weights: list[Any] = weights_of(claims, primary.summed)
@@ -209,7 +209,7 @@ class Crew:
         for passes in self.passes[1:]:
             passes.inspect = self._refuse_strays if watch else None
 
-    def _refuse_strays(self, seen: Reach) -> None:
+    def _refuse_strays(self, seen: Graph) -> None:
         """On one device this would pass unnoticed, and then fail or mislead on two GPUs."""
         for leaf in seen.leaves:
             if self.passes[0].position(leaf) is not None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
-from lightning_dpx.strategy.dp.state.module_replica import Mirror
+from lightning_dpx.strategy.dp.state.module_replica import ModuleReplica
 
 pytestmark = pytest.mark.parity
 
@@ -183,7 +183,7 @@ def test_checkpointed_dropout_is_recomputed_with_its_own_mask():
 def test_a_mirror_merges_growth_and_lets_go_of_what_the_original_drops():
     module = nn.Linear(2, 2)
     module.rows, module.named = [], defaultdict(list)
-    mirror = Mirror(module, torch.device("cpu"), torch.device("cpu"))
+    mirror = ModuleReplica(module, torch.device("cpu"), torch.device("cpu"))
     for step in range(600):
         mirror.refresh_state()
         for replica, number in ((module, 2 * step), (mirror.root, 2 * step + 1)):
@@ -200,7 +200,7 @@ def test_a_mirror_merges_growth_and_lets_go_of_what_the_original_drops():
 def test_a_mirror_on_another_device_holds_nothing_of_the_primarys():
     module = Net(mlp(nn.BatchNorm1d(8), nn.utils.weight_norm(nn.Linear(8, 8))))
     module.mask, module.parts = torch.ones(3), (torch.ones(1), [module.net])
-    twin = Mirror(module, torch.device("cpu"), torch.device("meta")).root
+    twin = ModuleReplica(module, torch.device("cpu"), torch.device("meta")).root
     tensors = [*twin.parameters(), *twin.buffers(), twin.mask, twin.parts[0], twin.net[2].weight]
     assert {tensor.device.type for tensor in tensors} == {twin.device.type} == {"meta"}
     assert twin.parts[1][0] is twin.net

@@ -51,7 +51,7 @@ from lightning_dpx.strategy.dp.state.links import (
 )
 
 
-class Mirror:
+class ModuleReplica:
     """Keeps `root`, a copy of a module on `device`, in step with the original, which is on `root_device`."""
 
     def __init__(
