@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_dpx import optim
     from lightning_dpx.autograd.collectives import gather
-    from lightning_dpx.autograd.derivatives import grad, hvp, local
-    from lightning_dpx.autograd.replica import loss_weight
+    from lightning_dpx.autograd.derivatives import grad, hvp
+    from lightning_dpx.autograd.replica import local, loss_weight
     from lightning_dpx.parallel.function import parallelize
     from lightning_dpx.profiler.monitor import PhaseMonitor
     from lightning_dpx.strategy.strategy import DPXStrategy
@@ -21,7 +21,7 @@ _HOMES = {
     "gather": "autograd.collectives",
     "grad": "autograd.derivatives",
     "hvp": "autograd.derivatives",
-    "local": "autograd.derivatives",
+    "local": "autograd.replica",
     "loss_weight": "autograd.replica",
     "parallelize": "parallel.function",
 }

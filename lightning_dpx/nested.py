@@ -92,3 +92,11 @@ def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
 def moved(value: Any, source: Any, target: Any) -> Any:
     """`value`, with the tensors that are on the device `source` moved to `target`."""
     return value if source == target else mapped(value, Tensor, lambda x: x.to(target) if x.device == source else x)
+
+
+def guess_size(batch: Any) -> int:
+    """The samples in a batch that came ready-made: the length of its first array, as Lightning assumes."""
+    for leaf in leaves(batch):
+        if shape := getattr(leaf, "shape", None):
+            return max(1, shape[0])
+    return len(batch) if isinstance(batch, list) and batch else 1

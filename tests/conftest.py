@@ -54,9 +54,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("simulator"):
         items[:] = _for_simulator(items, config.getoption("every_case"))
     # With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last.
-    items.sort(
-        key=lambda item: item.path.stem in ("test_function", "test_optimizers") or item.name == "test_docstrings"
-    )
+    last = ("test_function", "test_optimizers", "test_reducer", "test_interceptor")
+    items.sort(key=lambda item: item.path.stem in last or item.name == "test_docstrings")
 
 
 def _for_simulator(items, every_case):

@@ -1,7 +1,6 @@
 """BatchNorm over the global batch, on any device, with shards of any size, differentiable any number of times."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from lightning_dpx.autograd.collectives import concatenate
 from lightning_dpx.autograd.replica import current
 from lightning_dpx.compat.autograd import inside_backward
 from lightning_dpx.compat.modules import batch_norm_forward
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
 
 _local_batch_norm = F.batch_norm
 
@@ -89,7 +88,7 @@ def _global_batch_norm(
 
     channels = input.shape[1]
     sizes = replica.group.all_gather_checked(
-        f"a BatchNorm of {channels} channels", 0 if replica.filler else input.numel() // channels
+        f"a BatchNorm of {channels} channels", input.numel() // channels if replica.samples else 0
     )
     total = sum(sizes)
     if total == 1:
@@ -112,9 +111,12 @@ def _sync_forward(module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     return batch_norm_forward(module, input, _global_batch_norm)
 
 
-@contextmanager
-def synchronized(everywhere: bool) -> Iterator[None]:
-    """Normalize over the global batch in `nn.SyncBatchNorm`, and if `everywhere`, in every other BatchNorm too."""
-    batch_norm: Any = _global_batch_norm if everywhere else F.batch_norm
-    with replaced(nn.SyncBatchNorm, "forward", _sync_forward), replaced(F, "batch_norm", batch_norm):
-        yield
+def in_sync_batchnorm() -> AbstractContextManager[None]:
+    """Normalize over the global batch in `nn.SyncBatchNorm`."""
+    return Patch.BATCH_NORM.set(nn.SyncBatchNorm, "forward", _sync_forward)
+
+
+def in_every_batchnorm() -> AbstractContextManager[None]:
+    """Unlike a conversion of the layers, this keeps their classes, and covers those that call `F.batch_norm`
+    themselves."""
+    return Patch.BATCH_NORM.set(F, "batch_norm", _global_batch_norm)

@@ -1,6 +1,7 @@
-"""Summing `.grad` over a group, bucket by bucket, while backward still runs."""
+"""All-reducing `.grad`, bucket by bucket, while backward still runs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from lightning_dpx.distributed.cuda_streams import current_stream, using_stream,
 from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Group, Pending
 
-#: Starts summing one bucket: the parameters' positions, their gradients, a note or None, and whether it is early.
+#: Launches one bucket, given the parameters' positions, their gradients, a header or None, and whether it overlaps.
 Sender = Callable[[Sequence[int], list[Tensor], Any, bool], Pending]
 
 _SMALL_BYTES = 1 << 20
 
 
-def plan(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes: float) -> list[list[int]]:
+def plan(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes: float | None) -> list[list[int]]:
     """Group the positions in `order` into buckets, listed in the order in which they fill."""
+    if cap_bytes is None:
+        return [list(order)]
     on_gpu = any(parameters[i].is_cuda for i in order)
     buckets = (_plan_for_nccl if on_gpu else _plan_for_gloo)(parameters, order, cap_bytes)
     place = {i: position for position, i in enumerate(order)}
@@ -51,7 +54,7 @@ def _plan_for_gloo(parameters: Sequence[Tensor], order: Sequence[int], cap_bytes
 
 
 class BucketedAllReduce:
-    """One pass's gradients on their way. Buckets leave in the planned order, whatever order they fill in.
+    """The all-reduce of one pass's gradients. Buckets leave in the planned order, whatever order they fill in.
 
     A gradient is taken off its parameter when its bucket leaves. So whatever is found on a parameter at the end, be it
     unplanned or a second contribution from a reentrant checkpoint, has not been sent yet, and follows the header.
@@ -71,8 +74,8 @@ class BucketedAllReduce:
         #: Positions of the parameters that turned out to have sparse gradients.
         self.sparse: set[int] = set()
 
-    def overlap(self, hooks: GradientReadyHooks) -> None:
-        """Launch each bucket but the last from inside the coming backward pass."""
+    def overlapping(self, hooks: GradientReadyHooks) -> AbstractContextManager[None]:
+        """Launch each bucket but the last from inside the backward pass that runs in this context."""
         for bucket in self._buckets[:-1]:
             awaited = {i for i in bucket if self._parameters[i].requires_grad}
             self._awaited.append(awaited)
@@ -81,7 +84,7 @@ class BucketedAllReduce:
                 hooks.ensure(i, self._parameters[i])
         if self._awaited:
             self._stream = current_stream(self._parameters[self._buckets[0][0]].device)
-            hooks.listener = self._arrived
+        return hooks.telling(self._arrived)
 
     def _arrived(self, position: int) -> None:
         if (awaited := self._awaited_by.get(position)) is None:
@@ -108,17 +111,17 @@ class BucketedAllReduce:
             self._sums[i] = gradient.resolve_conj()
         return [self._sums[i] for i in bucket]
 
-    def land(self, note: Any) -> tuple[dict[int, Tensor], list[Any]]:
-        """The summed gradient of each parameter that any member used, by position, and every member's note."""
+    def finish(self, header: Any) -> tuple[dict[int, Tensor], list[Any]]:
+        """The summed gradient of each parameter that any rank used, by position, and every rank's header."""
         for bucket in self._buckets[len(self._pending) : -1]:
             self._pending.append(self._send(bucket, self._take(bucket), None, False))
         last = self._buckets[-1] if self._buckets else []
         tensors = self._take(last)
         left = [(i, p.grad.is_sparse) for i, p in enumerate(self._parameters) if p.grad is not None]
-        final = self._send(last, tensors, (self._unused, left, note), False)
+        final = self._send(last, tensors, (self._unused, left, header), False)
         for pending in self._pending:
             pending()
-        unused, lefts, notes = zip(*final())
+        unused, lefts, headers = zip(*final())
 
         sums = self._sums
         for i in set(unused[0]).intersection(*unused[1:]):
@@ -126,7 +129,7 @@ class BucketedAllReduce:
         if any(lefts):
             for i, late in self._follow_up({entry for entries in lefts for entry in entries}).items():
                 sums[i] = sums[i] + late if i in sums else late
-        return sums, list(notes)
+        return sums, list(headers)
 
     def _follow_up(self, left: set[tuple[int, bool]]) -> dict[int, Tensor]:
         dense = sorted(i for i, sparse in left if not sparse)
@@ -145,7 +148,7 @@ class BucketedAllReduce:
 
 
 def _sum_sparse(group: Group, parameter: Tensor, gradient: Tensor | None) -> Tensor:
-    """NCCL cannot sum sparse tensors, so each member's entries get their own stretch of two dense ones."""
+    """NCCL cannot sum sparse tensors, so each rank's entries get their own stretch of two dense ones."""
     own = None if gradient is None else gradient.coalesce()
     sizes = group.all_gather_checked("a sparse gradient", (0, 0) if own is None else tuple(own.indices().shape))
     dimensions, lengths = max(size[0] for size in sizes), [size[1] for size in sizes]

@@ -11,12 +11,12 @@ from lightning_dpx.autograd.replica import Replica, current
 _SUMMABLE = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 
-def _shapes(replica: Replica, doing: str, x: Tensor) -> tuple[Tensor, list[tuple[int, ...]]]:
+def _shapes(replica: Replica, purpose: str, x: Tensor) -> tuple[Tensor, list[tuple[int, ...]]]:
     """Every replica's shape, and `x`, which now requires a gradient if any replica's does."""
     tracked = x.requires_grad and torch.is_grad_enabled()
-    shapes, dtypes, tracking = zip(*replica.group.all_gather_checked(doing, (tuple(x.shape), str(x.dtype), tracked)))
+    shapes, dtypes, tracking = zip(*replica.group.all_gather_checked(purpose, (tuple(x.shape), str(x.dtype), tracked)))
     if len(set(dtypes)) > 1:
-        raise ValueError(f"{doing} got tensors of different types: {', '.join(dtypes)}. Convert them to one type.")
+        raise ValueError(f"{purpose} got tensors of different types: {', '.join(dtypes)}. Convert them to one type.")
     return (x.detach().requires_grad_() if any(tracking) and not tracked else x), list(shapes)
 
 
@@ -45,13 +45,13 @@ def gather(x: Tensor) -> Tensor:
     x, shapes = _shapes(replica, "`gather`", x)
     if len({shape[1:] for shape in shapes}) > 1:
         raise ValueError(f"`gather` got shapes {shapes}, which differ past the first dimension. Pad them to one size.")
-    return concatenate(replica, x, [shape[0] if real else 0 for shape, real in zip(shapes, replica.counts)])
+    return concatenate(replica, x, [shape[0] if real else 0 for shape, real in zip(shapes, replica.peers.counts)])
 
 
 def stack(replica: Replica, x: Tensor) -> Tensor:
-    """Every replica's `x` along a new first dimension, leaving filler out."""
+    """Every replica's `x` along a new first dimension, leaving dummy batches out."""
     x, shapes = _shapes(replica, "`all_gather`", x)
-    counts = replica.counts
+    counts = replica.peers.counts
     per_sample = all(shape[:1] == (count,) for shape, count in zip(shapes, counts) if count)
     if len(set(shapes)) > 1 or (per_sample and 0 in counts):
         shown = [shape if count else "no samples" for shape, count in zip(shapes, counts)]
@@ -70,10 +70,10 @@ def reduce(replica: Replica, x: Tensor, op: Any) -> Tensor:
     x, shapes = _shapes(replica, "`strategy.reduce`", x.detach())
     if len(set(shapes)) > 1:
         raise ValueError(f"`strategy.reduce` needs the same shape on every replica, but got {shapes}.")
-    real = [int(count > 0) for count in replica.counts]
+    real = [int(count > 0) for count in replica.peers.counts]
     if name in ("min", "max", "product"):
         rows = concatenate(replica, x[None], real)
         return rows.prod(0) if name == "product" else rows.amin(0) if name == "min" else rows.amax(0)
     own = x.to(replica.device, torch.int64 if x.dtype == torch.bool else x.dtype, copy=True)
-    replica.group.all_reduce([own.zero_() if replica.filler else own])
+    replica.group.all_reduce([own if replica.samples else own.zero_()])
     return (own if name == "sum" else own / sum(real)).to(x.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_dpx.compat.autograd import add_all, copy_all, flatten, unflatten
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
 from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Pending
 from lightning_dpx.distributed.processes import ProcessGroup
@@ -42,20 +42,24 @@ class _Bucket:
         return True
 
 
-class BF16:
-    """Sends each bucket as bfloat16."""
+class Compressor:
+    """Launches buckets in place of the exact all-reduce. A new kind overrides `_launch`, and is listed in
+    `COMPRESSORS`."""
 
+    #: Whether buckets may leave while the backward pass runs.
     overlaps = True
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
 
-    def __call__(self, positions: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
+    def __call__(self, positions: Sequence[int], gradients: list[Tensor], header: Any, overlaps: bool) -> Pending:
         real = [k for k, gradient in enumerate(gradients) if gradient.is_floating_point() and gradient.numel()]
-        exact = self.group.all_reduce_async([g for g in gradients if g.is_complex()], note=note, early=early)
+        exact = self.group.all_reduce_async([g for g in gradients if g.is_complex()], header=header, overlaps=overlaps)
         with torch.no_grad():
             runs = [[real[k] for k in run] for run in pieces([gradients[k] for k in real], float("inf"))]
-            waits = [self._start(tuple(positions[k] for k in run), [gradients[k] for k in run], early) for run in runs]
+            waits = [
+                self._launch(tuple(positions[k] for k in run), [gradients[k] for k in run], overlaps) for run in runs
+            ]
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
@@ -65,16 +69,9 @@ class BF16:
 
         return finish
 
-    def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
-        """Begin to sum gradients of one type in place, and return what waits for that."""
-        flat = flatten(gradients).to(torch.bfloat16)
-        pending = self.group.all_reduce_async([flat], early=early)
-
-        def wait() -> None:
-            pending()
-            copy_all(gradients, unflatten(flat, gradients))
-
-        return wait
+    def _launch(self, positions: tuple[int, ...], gradients: list[Tensor], overlaps: bool) -> Callable[[], object]:
+        """Begin to all-reduce gradients of one type in place, and return what waits for that."""
+        raise NotImplementedError
 
     def state_dict(self) -> list[dict[str, Any]]:
         return []
@@ -83,7 +80,21 @@ class BF16:
         pass
 
 
-class PowerSGD(BF16):
+class BF16(Compressor):
+    """Sends each bucket as bfloat16."""
+
+    def _launch(self, positions: tuple[int, ...], gradients: list[Tensor], overlaps: bool) -> Callable[[], object]:
+        flat = flatten(gradients).to(torch.bfloat16)
+        pending = self.group.all_reduce_async([flat], overlaps=overlaps)
+
+        def wait() -> None:
+            pending()
+            copy_all(gradients, unflatten(flat, gradients))
+
+        return wait
+
+
+class PowerSGD(Compressor):
     """Sends a low-rank sketch of each matrix, and adds what the sketch missed to the next step's gradient."""
 
     # The hook sends from its futures' callbacks, whose order the ranks would not share if buckets overlapped.
@@ -102,7 +113,7 @@ class PowerSGD(BF16):
             del self._states[next(iter(self._states))]
         return self._states[positions]
 
-    def _start(self, positions: tuple[int, ...], gradients: list[Tensor], early: bool) -> Callable[[], Any]:
+    def _launch(self, positions: tuple[int, ...], gradients: list[Tensor], overlaps: bool) -> Callable[[], object]:
         state = self._state(positions)
         if state.iter < POWERSGD_START:
             state.iter += 1
@@ -129,7 +140,7 @@ class PowerSGD(BF16):
         # The hook seeds every device and puts back only the CPU's generator, and it waits for CUDA even on a CPU run.
         synchronize = torch.cuda.synchronize if bucket.flat.is_cuda else lambda device: None
         seed = torch.default_generator.manual_seed
-        with replaced(torch, "manual_seed", seed), replaced(torch.cuda, "synchronize", synchronize):
+        with Patch.POWERSGD.set(torch, "manual_seed", seed), Patch.POWERSGD.set(torch.cuda, "synchronize", synchronize):
             powerSGD_hook(state, bucket).wait()
         count(sent_bytes=(state.total_numel_after_compression - before) * bucket.flat.element_size())
 

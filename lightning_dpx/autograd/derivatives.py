@@ -1,73 +1,49 @@
 """Derivatives of the global batch's loss, inside a Trainer or outside one."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dpx.autograd.all_reduce import fingerprint, walk_graph
-from lightning_dpx.autograd.interceptor import BackwardInterceptor, route
+from lightning_dpx.autograd.graph import walk_graph
+from lightning_dpx.autograd.interceptor import BackwardInterceptor, current_interceptor, route
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import Replica, current
+from lightning_dpx.autograd.replica import Peers, Replica, current
 from lightning_dpx.compat.autograd import EngineCall, EnginePatch
+from lightning_dpx.distributed.drift import fingerprint
+from lightning_dpx.distributed.group import Group
 from lightning_dpx.distributed.processes import world
 from lightning_dpx.profiler.timeline import count, phase
 
 
-class _Scope(threading.local):
-    local_depth = 0
-    #: Stands for this process when it is a rank of `torch.distributed` outside a Trainer.
-    standalone: Replica | None = None
-
-
-_scope = _Scope()
-
-
-@contextmanager
-def local() -> Iterator[None]:
-    """Keep the derivatives taken in this block the replica's own: nothing is weighted and nothing is sent.
-
-    >>> with local():  # doctest: +SKIP
-    ...     inner = torch.autograd.grad(task_loss, weights, create_graph=True)
-    """
-    holders = [_scope] if current.replica is None else [_scope, current.replica]
-    for holder in holders:
-        holder.local_depth += 1  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        for holder in holders:
-            holder.local_depth -= 1  # type: ignore[attr-defined]
+@lru_cache(maxsize=1)
+def _standalone(group: Group, device: torch.device) -> BackwardInterceptor:
+    """Stands for this process when it is a rank of `torch.distributed` outside a Trainer."""
+    return BackwardInterceptor(Replica(device, Peers.of(group)), Reducer())
 
 
 @contextmanager
 def _global(inputs: Sequence[Any]) -> Iterator[BackwardInterceptor | None]:
-    """The passes through which derivatives for `inputs` become global, or None if they stay local here."""
-    replica = current.replica
-    if _scope.local_depth or (replica is None and not (dist.is_initialized() and dist.get_world_size() > 1)):
+    """The interceptor through which derivatives for `inputs` become global, or None if they stay local here."""
+    interceptor = current_interceptor()
+    if current.local_depth or (interceptor is None and not (dist.is_initialized() and dist.get_world_size() > 1)):
         yield None
-    elif replica is not None:
-        ours = replica.passes and any(replica.passes.position(x) is not None for x in inputs)
-        yield replica.passes if ours and replica.stepping else None
+    elif interceptor is not None:
+        of_parameters = any(interceptor.reducer.position(x) is not None for x in inputs)
+        yield interceptor if of_parameters and interceptor.replica.stepping else None
     else:
-        group = world()
-        if _scope.standalone is None or _scope.standalone.group is not group:
-            _scope.standalone = Replica(inputs[0].device, group)
-            BackwardInterceptor(_scope.standalone, Reducer(group))
-        replica = current.replica = _scope.standalone
-        replica.items = current.items
-        assert replica.passes is not None
-        replica.passes.track([x for x in inputs if isinstance(x, Tensor) and x.is_leaf])
+        interceptor = _standalone(world(), inputs[0].device)
+        interceptor.replica.set_items(current.items)
+        interceptor.reducer.track([x for x in inputs if isinstance(x, Tensor) and x.is_leaf])
         try:
-            with EnginePatch(route):
-                yield replica.passes
+            with interceptor.active(), EnginePatch(route):
+                yield interceptor
         finally:
-            current.replica = None
-            replica.joints.clear()
+            interceptor.replica.all_reduces.clear()
 
 
 def _listed(tensors: Any) -> list[Any]:
@@ -85,14 +61,8 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwar
     (tensor(6.),)
     """
     inputs = _listed(inputs)
-    with _global(inputs) as passes:
-        if passes is None:
-            return torch.autograd.grad(outputs, inputs, grad_outputs, *args, **kwargs)
-        before, passes.second_order = passes.second_order, True
-        try:
-            return torch.autograd.grad(outputs, inputs, grad_outputs, *args, **kwargs)
-        finally:
-            passes.second_order = before
+    with _global(inputs) as interceptor, interceptor.all_derivatives_global() if interceptor else nullcontext():
+        return torch.autograd.grad(outputs, inputs, grad_outputs, *args, **kwargs)
 
 
 @torch.compiler.disable
@@ -114,24 +84,24 @@ def hvp(loss: Tensor, params: Tensor | Iterable[Tensor], vectors: Tensor | Itera
         )
     if loss.numel() != 1 or loss.grad_fn is None:
         raise ValueError("`hvp` needs a scalar loss that still has its graph. Pass it before detaching it.")
-    with _global(params) as passes:
-        key = (passes is None, *map(id, params))
+    with _global(params) as interceptor:
+        key = (interceptor is None, *map(id, params))
         kept = vars(loss).setdefault("dpx_gradients", {})
         if key not in kept:
             call = EngineCall([loss], [torch.ones_like(loss)], True, True, params, True, False)
             with phase["backward"], torch.enable_grad():
-                kept[key] = call.run() if passes is None else passes.run(call, reduce=False)
-        return _products(passes, kept[key], params, vectors, own=True)
+                kept[key] = call.run() if interceptor is None else interceptor.run(call, reduce=False)
+        return _products(interceptor, kept[key], params, vectors, own=True)
 
 
 def products(gradients: Sequence[Tensor | None], params: Sequence[Tensor], vectors: Sequence[Tensor]) -> list[Tensor]:
     """∂(gradients · vectors)/∂params in one message, for global gradients and vectors that all replicas share."""
-    with _global(params) as passes:
-        return list(_products(passes, gradients, params, vectors, own=False))
+    with _global(params) as interceptor:
+        return list(_products(interceptor, gradients, params, vectors, own=False))
 
 
 def _products(
-    passes: BackwardInterceptor | None,
+    interceptor: BackwardInterceptor | None,
     gradients: Sequence[Tensor | None],
     params: Sequence[Tensor],
     vectors: Sequence[Tensor],
@@ -144,13 +114,10 @@ def _products(
     )
     count(products=1)
     with phase["hvp"]:
-        if passes is None or (passes.group.size == 1 and passes.driver is None):
+        if interceptor is None or (interceptor.group.size == 1 and not interceptor.replica.peers.run_on_all):
             results = call.run() if live else [None] * len(params)
+        elif own:
+            results = interceptor.run(call, replicated=(), vectors_fingerprint=fingerprint(vectors))
         else:
-            if passes.driver is None:
-                passes.replicated = set() if own else set(walk_graph(call.outputs, through_joints=False).joints)
-            try:
-                results = passes.run(call, check=("`hvp`", fingerprint(vectors)) if own else None)
-            finally:
-                passes.replicated = None
+            results = interceptor.run(call, replicated=walk_graph(call.outputs, past_all_reduces=False).all_reduces)
     return tuple(torch.zeros_like(p) if result is None else result for p, result in zip(params, results))

@@ -2,48 +2,58 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
-from lightning_dpx.autograd.accumulation import take_gradients
-from lightning_dpx.autograd.buckets import BucketedAllReduce, Sender, plan
-from lightning_dpx.autograd.hooks import GradientReadyHooks
-from lightning_dpx.autograd.replica import LossWeight
+from lightning_dpx.autograd.accumulation import Gradients, take_gradients
+from lightning_dpx.autograd.buckets import BucketedAllReduce, plan
+from lightning_dpx.autograd.compression import Compressor
+from lightning_dpx.autograd.hooks import GradientMask, GradientReadyHooks
+from lightning_dpx.autograd.replica import Peers
+from lightning_dpx.autograd.weights import LossWeight
 from lightning_dpx.compat.autograd import EngineCall, splitting_compiled_graphs
-from lightning_dpx.distributed.group import Group, Pending
+from lightning_dpx.distributed.group import Pending
 
 # A parameter leaves the forecast after this many passes in which no replica has used it.
 _FORGET_AFTER = 4
 
 
 class Reducer:
-    """Sums one replica's `.grad` with its peers'. Lightning's own pass is planned from the ones before it."""
+    """All-reduces one replica's `.grad` with its peers'. Lightning's own pass is planned from the ones before it."""
 
-    #: False if torch's own hooks do the summing, straight into `.grad`.
+    #: False if torch's own hooks do the all-reduce, straight into `.grad`.
     reduces_by_itself = True
     #: What each loss is multiplied by, on top of its share.
-    seed_factor = 1.0
+    loss_factor = 1.0
 
-    def __init__(self, group: Group, cap_bytes: float | None = None, send: Sender | None = None) -> None:
+    def __init__(self, cap_bytes: float | None = None, compressor: Compressor | None = None) -> None:
         """With no `cap_bytes`, everything goes in one bucket after the pass."""
-        self.group = group
-        #: Whether this replica needs the sums. DP's followers do not, if only the optimizer will read them.
-        self.receives = True
-        self._cap_bytes = cap_bytes
-        self._send = send or self._send_exact
-        self._hooks = GradientReadyHooks()
-        self.track([])
+        self._cap_bytes, self._compressor = cap_bytes, compressor
+        self._hooks, self.mask = GradientReadyHooks(), GradientMask()
+        self._reset([])
 
-    def track(self, parameters: list[Tensor]) -> None:
+    def track(self, parameters: Sequence[Tensor]) -> None:
+        """From now on, keep these in step. With none, no hook of ours is left on any."""
+        if len(parameters) != len(self.parameters) or not all(map(is_, parameters, self.parameters)):
+            self._reset(list(parameters))
+
+    def _reset(self, parameters: list[Tensor]) -> None:
         self._hooks.remove()
-        self.parameters = parameters
+        self.mask.remove()
+        self.parameters, self._positions = parameters, {parameter: i for i, parameter in enumerate(parameters)}
+        #: The positions that the next pass of Lightning's loop is expected to reach, in order.
         self._forecast: tuple[int, ...] | None = None
         self._misses: dict[int, int] = {}
         self._sparse: set[int] = set()
-        self._plan = lru_cache(maxsize=16)(self._make_plan)
+        self._plan = lru_cache(maxsize=16)(partial(plan, parameters, cap_bytes=self._cap_bytes))
+
+    def position(self, value: object) -> int | None:
+        """None if the value is not among the parameters."""
+        return self._positions.get(value) if isinstance(value, Tensor) else None
 
     @property
     def has_forecast(self) -> bool:
@@ -53,46 +63,45 @@ class Reducer:
         """For a forward pass whose gradients will be sent during its backward pass."""
         return nullcontext() if self._cap_bytes is None else splitting_compiled_graphs(self._cap_bytes)
 
-    def vet(self, claims: list[LossWeight], call: EngineCall) -> None:
+    def vet(self, call: EngineCall, weights: list[LossWeight], counts: Sequence[int], via_lightning: bool) -> None:
         """Raise if this reducer would get the pass wrong."""
 
-    def _make_plan(self, order: tuple[int, ...]) -> list[list[int]]:
-        if self._cap_bytes is None:
-            return [list(order)]
-        return plan(self.parameters, order, self._cap_bytes)
-
-    def _send_exact(self, bucket: Sequence[int], gradients: list[Tensor], note: Any, early: bool) -> Pending:
-        return self.group.all_reduce_async(gradients, note=note, early=early, wanted=self.receives)
-
     def reduce(
-        self, backward: Callable[[], Any], orders: list[tuple[int, ...]], *, recurring: bool, overlap: bool, note: Any
-    ) -> tuple[dict[int, Tensor], list[Any]]:
-        """Run `backward`, and return the summed gradients by position, and every replica's note.
+        self,
+        peers: Peers,
+        backward: Callable[[], object],
+        overlap: bool,
+        orders: Sequence[tuple[int, ...]] = (),
+        is_loop_pass: bool = True,
+        header: Any = None,
+    ) -> tuple[Gradients, list[Any]]:
+        """Run `backward`, and return the summed gradients and every replica's header.
 
         `orders` holds the parameters that the replicas' graphs reach, if they have looked.
         """
-        if self.group.size == 1:
+        group = peers.gradient_group
+        if group.size == 1:
             backward()
-            return take_gradients(self.parameters), [note]
-        if recurring and self._forecast is not None:
-            order = self._forecast
-        else:
-            order = tuple(dict.fromkeys(chain(*orders)))
-            order = tuple(i for i in order if i not in self._sparse)
-        flight = BucketedAllReduce(self.group, self.parameters, self._plan(order), self._send)
-        try:
-            if overlap:
-                flight.overlap(self._hooks)
-            backward()
-        finally:
-            self._hooks.listener = None
-        sums, notes = flight.land(note)
-        self._learn(order, sums, flight.sparse, recurring)
-        return sums, notes
+            return take_gradients(self.parameters), [header]
+        order = self._forecast if is_loop_pass else None
+        if order is None:
+            order = tuple(i for i in dict.fromkeys(chain(*orders)) if i not in self._sparse)
 
-    def _learn(self, order: tuple[int, ...], sums: dict[int, Tensor], sparse: set[int], recurring: bool) -> None:
+        def send(bucket: Sequence[int], gradients: list[Tensor], header: Any, overlaps: bool) -> Pending:
+            return group.all_reduce_async(
+                gradients, header=header, overlaps=overlaps, receives=peers.receives_gradients
+            )
+
+        buckets = BucketedAllReduce(group, self.parameters, self._plan(order), self._compressor or send)
+        with buckets.overlapping(self._hooks) if overlap else nullcontext():
+            backward()
+        sums, headers = buckets.finish(header)
+        self._learn(order, sums, buckets.sparse, is_loop_pass)
+        return sums, headers
+
+    def _learn(self, order: tuple[int, ...], sums: Gradients, sparse: set[int], is_loop_pass: bool) -> None:
         self._sparse |= sparse
-        if not recurring:
+        if not is_loop_pass:
             return
         used = sums.keys() - self._sparse
         self._forecast = order

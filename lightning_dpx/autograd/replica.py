@@ -1,67 +1,114 @@
-"""The replica that the calling thread works for."""
+"""One replica's view of the step that is under way, and which replica the calling thread works for."""
 
-import math
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_dpx.autograd.weights import UNREAD, LossWeight, Number, checked_items, values_of
+from lightning_dpx.compat.autograd import EngineCall
 from lightning_dpx.compat.modules import running_hook
+from lightning_dpx.compat.patches import assigned
+from lightning_dpx.distributed import drift
 from lightning_dpx.distributed.group import Group, GroupOfOne
-
-if TYPE_CHECKING:
-    from lightning_dpx.autograd.interceptor import BackwardInterceptor
 
 _STEPS = frozenset({"training_step", "validation_step", "test_step", "predict_step", "backward", "optimizer_step"})
 
 
-#: Stands for a number of items that is on a GPU, where reading it would make the host wait.
-UNREAD = -1.0
+class Step(NamedTuple):
+    """What kind of step is running. The mode decides that, and hands it to each replica."""
+
+    number: int = 0
+    training: bool = True
+    #: Whether Lightning's loop makes the backward pass and the update.
+    automatic: bool = True
+    second_order: bool = False
+    #: The batches in an accumulation window, and whether this is its first and its last.
+    window_size: int = 1
+    opens_window: bool = True
+    closes_window: bool = True
+    #: Whether to all-reduce after every batch of a window, because a hook may edit the gradients in between.
+    reduces_every_batch: bool = False
+    #: Whether this is one of the steps at which the replicas are compared.
+    checks_drift: bool = False
 
 
-class LossWeight(NamedTuple):
-    """What a replica's loss stands for."""
+class HeaderSource(Protocol):
+    """Has something to tell the other ranks along with each backward pass, which saves it a message."""
 
-    #: Its real samples; zero if it has none, or has no loss.
-    samples: int
-    #: The items that its loss is a mean over, if `loss_weight` was called.
-    items: float | None = None
+    def pack(self) -> Any: ...
 
-    @property
-    def weight(self) -> float:
-        """An unread number counts as 1, since it may be positive."""
-        return self.samples if self.items is None or not self.samples else abs(self.items)
+    def unpack(self, headers: Sequence[Any], loss_weights: Sequence[Number]) -> None: ...
+
+
+class Peers(NamedTuple):
+    """Whom a replica works with for now."""
+
+    #: The replicas that run the step, and the real samples of each. One with none runs on a dummy batch.
+    group: Group
+    counts: tuple[int, ...]
+    #: The same for those that all-reduce gradients, which in DP includes any that sit the step out.
+    gradient_group: Group
+    gradient_counts: tuple[int, ...]
+    #: Whether this replica needs the summed gradients. DP's copies do not, if only the optimizer will read them.
+    receives_gradients: bool = True
+    headers: HeaderSource | None = None
+    #: While DP's optimizer runs alone: runs a backward pass on all replicas, though only this one was asked for it.
+    run_on_all: Callable[[EngineCall], Any] | None = None
+
+    @classmethod
+    def of(cls, group: Group, counts: tuple[int, ...] = (), **more: Any) -> "Peers":
+        counts = counts or (1,) * group.size
+        return cls(group, counts, group, counts, **more)
+
+
+class AllReduceKey(NamedTuple):
+    """Names one differentiable all-reduce, alike on every replica."""
+
+    step: int
+    of_gradients: bool
+    number: int
 
 
 class Replica:
-    """One replica's view of the step that is under way."""
+    """One copy of the model, as the code that weighs and sums its derivatives knows it."""
 
-    def __init__(self, device: torch.device, group: Group | None = None) -> None:
-        self.device = device
-        #: The replicas that run this step, and the real samples of each. One with none runs on filler.
-        self.group = group or GroupOfOne()
-        self.counts: tuple[int, ...] = (1,) * self.group.size
-        self.passes: BackwardInterceptor | None = None
-        #: The LightningModule whose hooks are running, if any.
-        self.module: Any = None
-        self.hooks_run_everywhere = True
-        #: What `loss_weight` has said in this step, and if that is `UNREAD`, the tensor.
-        self.items: float | None = None
-        self.unread_items = torch.zeros((), device="cpu")
-        self.local_depth = 0
-        self.steps = 0
+    def __init__(
+        self,
+        device: torch.device,
+        peers: Peers | None = None,
+        module: nn.Module | None = None,
+        *,
+        summed: bool = False,
+        hooks_run_everywhere: bool = True,
+    ) -> None:
+        """`module` is its LightningModule, if any. `summed` says that the loss is a sum over samples, not a mean."""
+        self.device, self.module, self.summed, self.hooks_run_everywhere = device, module, summed, hooks_run_everywhere
+        self.peers = peers or Peers.of(GroupOfOne())
+        #: An output of each differentiable all-reduce whose graph may still be used.
+        self.all_reduces: dict[AllReduceKey, Tensor] = {}
+        #: Those among them that the running backward pass can skip, because its gradients are alike on all replicas.
+        self.replicated: Collection[AllReduceKey] = ()
+        self._unread_items = self._unread_extremes = torch.zeros(0, device="cpu")
+        self._unread_count = 0
+        self.begin_step(Step())
+
+    def begin_step(self, step: Step) -> None:
+        self.step = step
+        self._items: float | None = None
+        self._all_reduces_made = [0, 0]
         #: Whether this step has made a collective call that a backward pass may have to repeat.
-        self.entangled = False
-        #: An output of each differentiable sum, under a key that is the same on every replica.
-        self.joints: dict[tuple[int, bool, int], Tensor] = {}
-        self.joints_made = [0, 0]
+        self.made_collective = False
 
-    def begin_step(self, number: int) -> None:
-        self.steps = number
-        self.items = None
-        self.joints_made = [0, 0]
-        self.entangled = False
+    def among(self, peers: Peers) -> AbstractContextManager[None]:
+        return assigned(self, "peers", peers)
+
+    @property
+    def group(self) -> Group:
+        return self.peers.group
 
     @property
     def stepping(self) -> bool:
@@ -71,21 +118,68 @@ class Replica:
     @property
     def has_peers(self) -> bool:
         """Whether other replicas are running the same code as this one."""
-        return self.group.size > 1 and (self.hooks_run_everywhere or self.stepping)
+        return self.peers.group.size > 1 and (self.hooks_run_everywhere or self.stepping)
 
     @property
-    def filler(self) -> bool:
-        return self.counts[self.group.rank] == 0
+    def samples(self) -> int:
+        """0 on a dummy batch."""
+        return self.peers.counts[self.peers.group.rank]
+
+    # The loss's weight
 
     @property
-    def claim(self) -> LossWeight:
-        return LossWeight(self.counts[self.group.rank], self.items)
+    def loss_weight(self) -> LossWeight:
+        return LossWeight(self.samples, self._items)
+
+    def set_items(self, items: Number | None) -> None:
+        if not (isinstance(items, Tensor) and items.is_cuda):
+            self._items = None if items is None else checked_items(float(items))
+            return
+        self._items, self._unread_items = UNREAD, items.detach().reshape(()).to(self.device, torch.float64, copy=True)
+        # Checking the number would wait for the device, so the extremes are kept, and checked now and then.
+        earlier = self._unread_extremes.unbind() if self._unread_count else ()
+        self._unread_extremes = torch.stack(torch.stack([self._unread_items, *earlier]).aminmax())
+        self._unread_count += 1
+        for extreme in self._unread_extremes.tolist() if drift.is_due(self._unread_count) else ():
+            checked_items(extreme)
+
+    def on_device(self, weight: LossWeight) -> Tensor:
+        """The value of this replica's weight."""
+        if weight.is_unread:
+            return self._unread_items
+        return torch.full((), weight.value, dtype=torch.float64, device=self.device)
+
+    def resolve(self, weights: Sequence[LossWeight]) -> Sequence[Number]:
+        """The values of all replicas' weights. If any is unread they are all-reduced, so all replicas call this."""
+        values, group = values_of(weights, self.summed), self.peers.gradient_group
+        if not any(weight.is_unread for weight in weights):
+            return values
+        on_device = torch.zeros(group.size, dtype=torch.float64, device=self.device)
+        on_device[group.rank] = self.on_device(weights[group.rank])
+        group.all_reduce([on_device])
+        return on_device.unbind()
+
+    # Differentiable all-reduces
+
+    def note_collective(self) -> None:
+        self.made_collective = True
+
+    def record_all_reduce(self, output: Tensor, of_gradients: bool) -> AllReduceKey:
+        self._all_reduces_made[of_gradients] += 1
+        key = AllReduceKey(self.step.number, of_gradients, self._all_reduces_made[of_gradients])
+        self.all_reduces[key] = output.view_as(output)  # a handle that outlives the user's in-place edits
+        return key
+
+    def skipping(self, keys: Collection[AllReduceKey]) -> AbstractContextManager[None]:
+        return assigned(self, "replicated", keys)
 
 
 class _Current(threading.local):
+    """What the calling thread is doing."""
+
     replica: Replica | None = None
-    #: The device of the DP replica whose code is running, unless that is replica 0.
-    device: torch.device | None = None
+    #: How many `local()` blocks it is in.
+    local_depth = 0
     #: The latest `loss_weight` given outside a Trainer.
     items: float | None = None
 
@@ -105,43 +199,18 @@ def loss_weight(n: float | Tensor) -> None:
     """
     if isinstance(n, Tensor) and n.numel() != 1:
         raise ValueError(f"`loss_weight` takes one number, not a tensor of shape {tuple(n.shape)}. Pass its `.sum()`.")
-    if isinstance(n, Tensor) and n.is_cuda and (replica := current.replica):
-        replica.items, replica.unread_items = UNREAD, n.detach().reshape(()).to(torch.float64, copy=True)
+    if current.replica is None:
+        current.items = checked_items(float(n))
     else:
-        (current.replica or current).items = checked_items(float(n))
+        current.replica.set_items(n)
 
 
-def checked_items(items: float) -> float:
-    if not 0 <= items < math.inf:
-        raise ValueError(f"You called `loss_weight({items})`. Pass how many items the loss averages over: 0 or more.")
-    return items
+@contextmanager
+def local() -> Iterator[None]:
+    """Keep the derivatives taken in this block the replica's own: nothing is weighted and nothing is sent.
 
-
-def weights_of(claims: list[LossWeight], summed: bool) -> list[float]:
-    """What each replica's loss counts for, before any normalizing."""
-    kinds = {claim.items is None for claim in claims if claim.samples}
-    if len(kinds) > 1:
-        raise RuntimeError("Only some replicas called `loss_weight` in this step. Call it in every `training_step`.")
-    if summed and False in kinds:
-        raise RuntimeError(
-            'You set `DPXStrategy(loss_reduction="sum")`, but `loss_weight` says that the loss is a mean. Drop one.'
-        )
-    return [float(claim.samples > 0) if summed else claim.weight for claim in claims]
-
-
-def any_unread(claims: list[LossWeight]) -> bool:
-    return any(claim.samples and claim.items == UNREAD for claim in claims)
-
-
-def weight_on_device(replica: Replica, claim: LossWeight) -> Tensor:
-    if any_unread([claim]):
-        return replica.unread_items.to(replica.device)
-    return torch.full((), claim.weight, dtype=torch.float64, device=replica.device)
-
-
-def all_gather_weights(replica: Replica, group: Group, claim: LossWeight) -> Tensor:
-    """Every replica's weight, on the device. All replicas make this call if `any_unread`."""
-    weights = torch.zeros(group.size, dtype=torch.float64, device=replica.device)
-    weights[group.rank] = weight_on_device(replica, claim)
-    group.all_reduce([weights])
-    return weights
+    >>> with local():  # doctest: +SKIP
+    ...     inner = torch.autograd.grad(task_loss, weights, create_graph=True)
+    """
+    with assigned(current, "local_depth", current.local_depth + 1):
+        yield

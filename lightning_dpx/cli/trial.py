@@ -32,6 +32,8 @@ _ENDINGS = ("on_train_epoch_end", "on_validation_epoch_end", "on_validation_end"
 
 
 class Trial(pl.Callback):
+    """Bends the script's Trainer to one setting, measures it, and ends the process."""
+
     def __init__(self, devices: int, mode: str, scaling: str, folder: str) -> None:
         self._devices, self._mode, self._scaling, self._folder = devices, mode, scaling, folder
         self._monitor = PhaseMonitor(folder)
@@ -117,11 +119,11 @@ class Trial(pl.Callback):
                 callback.save_top_k, callback.save_last = 0, None
         if stage != "fit":
             return
-        runner = trainer.strategy.runner  # type: ignore[attr-defined]
-        prepare, asked, options = runner.prepare, self._asked, runner.options
+        loaders = trainer.strategy.runner.loaders  # type: ignore[attr-defined]
+        prepare, asked = loaders.prepare, self._asked
 
         def resized(loader: Any, stage: Any) -> Any:
-            batches, runner.options = getattr(loader, "batch_sampler", None), options
+            batches = getattr(loader, "batch_sampler", None)
             if not trainer.training or self._devices == asked["devices"]:
                 return prepare(loader, stage)
             if type(batches) is not BatchSampler:
@@ -131,11 +133,10 @@ class Trial(pl.Callback):
             total = batches.batch_size * (asked["devices"] if asked["batch"] == "per_device" else 1)
             if self._scaling == "weak":
                 total = max(1, total // asked["devices"]) * self._devices
-            runner.options = replace(options, batch="global")
             self.note(asked={**asked, "batch_size": batches.batch_size}, global_batch=total)
-            return prepare(rebatched(loader, total), stage)
+            return prepare(rebatched(loader, total), stage, batch="global")
 
-        runner.prepare = resized
+        loaders.prepare = resized
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         train_without_end(trainer, self._end_pass)

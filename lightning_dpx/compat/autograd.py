@@ -1,4 +1,4 @@
-"""The door to torch's autograd engine."""
+"""The insides of torch's autograd, and its fused operations on lists of tensors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
 
 _run_engine = torch.autograd.graph._engine_run_backward
 
@@ -23,7 +23,7 @@ class EngineCall:
     """One call of `backward` or `autograd.grad`, after torch has checked and completed its arguments."""
 
     outputs: Sequence[Any]
-    seeds: Sequence[Tensor | None]
+    grad_outputs: Sequence[Tensor | None]
     retain_graph: bool
     create_graph: bool
     inputs: Sequence[Any]
@@ -33,7 +33,7 @@ class EngineCall:
     def run(self) -> Any:
         return _run_engine(
             tuple(self.outputs),
-            tuple(self.seeds),
+            tuple(self.grad_outputs),
             self.retain_graph,
             self.create_graph,
             tuple(self.inputs),
@@ -49,14 +49,13 @@ class EnginePatch:
         self._calls = 0
 
         @torch.compiler.disable
-        def door(*args: Any, **kwargs: Any) -> Any:
+        def patched_run_backward(*args: Any, **kwargs: Any) -> Any:
             self._calls += 1
-            if inside_backward():
-                return _run_engine(*args, **kwargs)
-            return handler(EngineCall(*args, **kwargs))
+            call = EngineCall(*args, **kwargs)
+            return call.run() if inside_backward() else handler(call)
 
-        self._door = door
-        self._patch = replaced(torch.autograd, "_engine_run_backward", door)
+        self._patched = patched_run_backward
+        self._patch = Patch.ENGINE.set(torch.autograd, "_engine_run_backward", patched_run_backward)
 
     def __enter__(self) -> "EnginePatch":
         self._patch.__enter__()
@@ -67,7 +66,7 @@ class EnginePatch:
 
     def require(self) -> None:
         """Raise unless backward passes still come to the handler, be it through someone else's wrapper."""
-        if torch.autograd._engine_run_backward is self._door:
+        if torch.autograd._engine_run_backward is self._patched:
             return
         before = self._calls
         with torch.inference_mode(False), torch.enable_grad():
@@ -136,7 +135,7 @@ def splitting_compiled_graphs(bucket_bytes: float) -> AbstractContextManager[Non
     """Have `torch.compile` cut a graph at the buckets' edges, so that the first gradients come out before the backward
     pass is over. It does that inside a `DistributedDataParallel`, of which it reads nothing but the bucket size."""
     active = SimpleNamespace(bucket_bytes_cap=max(int(bucket_bytes), 1 << 20))  # it refuses any smaller
-    return replaced(DistributedDataParallel, "_active_ddp_module", active)
+    return Patch.COMPILE.set(DistributedDataParallel, "_active_ddp_module", active)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -153,6 +152,8 @@ def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float 
 
 
 def scale_all(targets: Sequence[Tensor], factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor) and all(target.dtype == torch.float32 for target in targets):
+        factor = factor.float()  # or torch would launch a kernel for each target
     if targets:
         torch._foreach_mul_(list(targets), factor)
 

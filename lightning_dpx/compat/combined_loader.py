@@ -11,19 +11,20 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 
 from lightning_dpx.compat.loaders import has_state
+from lightning_dpx.compat.loop_hooks import LoopHooks
 from lightning_dpx.compat.modules import tree_unflatten
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch, subclass_of
 
 
-class Loaders(CombinedLoader):
+class ProxyCombinedLoader(CombinedLoader):
     """Iterates our proxies, and shows the user plain loaders."""
 
-    runner: Any
+    hooks: LoopHooks
     #: The loop's own class of `CombinedLoader`, and the loop if it is the one that trains.
     stock: type
     fit_loop: Any
     #: Set while resuming: a pass has its length, and yields nothing.
-    waiting = False
+    _waiting = False
     #: The loaders with a state, if Lightning fetches a batch ahead, as it does when a pass has no length.
     _read_ahead: tuple[Any, ...] = ()
 
@@ -31,24 +32,30 @@ class Loaders(CombinedLoader):
     def iterables(self) -> Any:
         return tree_unflatten([getattr(loader, "view", loader) for loader in self._flattened], self._spec)
 
+    def wait(self) -> None:
+        self._waiting = True
+
+    def stop_waiting(self) -> None:
+        self._waiting = False
+
     def __iter__(self) -> Any:
-        if self.waiting:
+        if self._waiting:
             self._drop_pass()
             return self
-        self.runner.begin_pass(self._flattened, self._mode, training=self.fit_loop is not None)
+        self.hooks.loaders.begin_pass(self._flattened, self._mode, training=self.fit_loop is not None)
         super().__iter__()
         ahead = isinstance(getattr(self.fit_loop, "_data_fetcher", None), _PrefetchDataFetcher)
         self._read_ahead = tuple(filter(has_state, self._flattened)) if ahead and sized_len(self) is None else ()
         return self
 
     def __next__(self) -> Any:
-        if self.waiting:
+        if self._waiting:
             raise StopIteration
         for loader in self._read_ahead:
             loader.keep_position()
         batch = super().__next__()
         if self.fit_loop is not None:
-            self.runner.resume.inside_pass(fetched=True)
+            self.hooks.resume.inside_pass(fetched=True)
         return batch
 
     def _drop_pass(self) -> None:
@@ -57,17 +64,17 @@ class Loaders(CombinedLoader):
 
     def make_plain(self) -> None:
         """Become what Lightning would have left behind."""
-        self.flattened = self.runner.close_loaders(self._flattened)
+        self.flattened = self.hooks.loaders.close(self._flattened)
         if self._iterator is not None:
             self._drop_pass()
         self.__class__ = self.stock
-        for name in ("runner", "stock", "fit_loop", "waiting", "_read_ahead"):
+        for name in ("hooks", "stock", "fit_loop", "_waiting", "_read_ahead"):
             vars(self).pop(name, None)
 
 
 @contextmanager
-def combining(loop: Any, runner: Any, trains: bool) -> Iterator[None]:
-    """Have the loop keep its loaders in a `Loaders`. Lightning writes into a `CombinedLoader`, so it gets a copy."""
+def combining(loop: Any, hooks: LoopHooks, trains: bool) -> Iterator[None]:
+    """Have the loop keep its loaders in our class. Lightning writes into a `CombinedLoader`, so it gets a copy."""
     source = loop._data_source
 
     def dataloader() -> CombinedLoader:
@@ -77,13 +84,13 @@ def combining(loop: Any, runner: Any, trains: bool) -> Iterator[None]:
         else:
             combined = CombinedLoader(loaders, "max_size_cycle" if trains else "sequential")
         stock = type(combined)
-        combined.__class__ = Loaders if stock is CombinedLoader else type(stock.__name__, (Loaders, stock), {})
-        combined.runner, combined.stock, combined.fit_loop = runner, stock, loop if trains else None
+        combined.__class__ = subclass_of(stock, ProxyCombinedLoader)
+        vars(combined).update(hooks=hooks, stock=stock, fit_loop=loop if trains else None)
         return combined
 
     try:
-        with replaced(source, "dataloader", dataloader):
+        with Patch.LOADERS.set(source, "dataloader", dataloader):
             yield
     finally:
-        if isinstance(loop._combined_loader, Loaders):
+        if isinstance(loop._combined_loader, ProxyCombinedLoader):
             loop._combined_loader.make_plain()

@@ -1,10 +1,13 @@
 """The insides of `torch.distributed`."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from lightning_dpx.compat.patches import Patch
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 
@@ -12,6 +15,10 @@ _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 def default_store() -> Any:
     """The key-value store through which the processes found each other."""
     return distributed_c10d._get_default_store()
+
+
+def default_group(group: Any) -> AbstractContextManager[None]:
+    return Patch.DEFAULT_GROUP.set(distributed_c10d._world, "_default_pg", group)
 
 
 def calls_made(group: Any) -> int:

@@ -15,7 +15,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import BootStrapper, MinMaxMetric, Running
 
 from lightning_dpx.compat.modules import OWN_ATTRIBUTES
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
+from lightning_dpx.nested import leaves
 
 METRICS = (Metric, MetricCollection)
 # Wrappers whose `forward` resets and computes the metrics inside. Those are intercepted, and the wrapper runs as it is.
@@ -26,14 +27,9 @@ def metrics_in(owners: Iterable[Any]) -> list[Any]:
     """Every metric and collection in these objects: as submodules, as attributes, or in a dict or list of either."""
     parts = [part for owner in owners for part in (owner.modules() if isinstance(owner, nn.Module) else [owner])]
     values = [value for part in parts for name, value in vars(part).items() if name not in OWN_ATTRIBUTES]
-    for _ in range(2):
-        values += [
-            item
-            for value in values
-            if isinstance(value, dict | list | tuple)
-            for item in islice(value.values() if isinstance(value, dict) else value, 256)
-            if isinstance(item, nn.Module | dict)
-        ]
+    values += [
+        leaf for value in values if isinstance(value, dict | list | tuple) for leaf in islice(leaves(value), 1024)
+    ]
     roots = [*parts, *(part for value in values if isinstance(value, nn.Module) for part in value.modules())]
     return list({id(metric): metric for metric in roots if isinstance(metric, METRICS)}.values())
 
@@ -60,7 +56,7 @@ def set_step_value(metric: Metric, value: Any) -> None:
     metric._forward_cache = value
 
 
-class Interceptor:
+class MetricInterceptor:
     """Hands each outermost call of some metrics' four main methods to `handler(metric, name, run, call)`."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
@@ -71,7 +67,9 @@ class Interceptor:
         stack = ExitStack()
         for metric in metrics:
             for name in () if isinstance(metric, _TRANSPARENT) else ("forward", "update", "compute", "reset"):
-                stack.enter_context(replaced(metric, name, partial(self._call, metric, name, getattr(metric, name))))
+                stack.enter_context(
+                    Patch.METRIC_CALLS.set(metric, name, partial(self._call, metric, name, getattr(metric, name)))
+                )
         return stack
 
     def _call(self, metric: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -178,11 +176,11 @@ def synced_by(sync: Callable[[Metric, Callable[[], None]], None], among_threads:
         return sync(metric, stock) if dist_sync_fn is gather_all_tensors and whole and metric._reductions else stock()
 
     stack = ExitStack()
-    stack.enter_context(replaced(Metric, "sync", begin))
-    stack.enter_context(replaced(Metric, "_sync_dist", gather))
+    stack.enter_context(Patch.METRIC_SYNC.set(Metric, "sync", begin))
+    stack.enter_context(Patch.METRIC_SYNC.set(Metric, "_sync_dist", gather))
     # It gathers masks itself, and needs as many images on every rank.
     if precision := getattr(sys.modules.get("torchmetrics.detection.mean_ap"), "MeanAveragePrecision", None):
-        stack.enter_context(replaced(precision, "_gather_tuple_list", staticmethod(_gather_masks)))
+        stack.enter_context(Patch.METRIC_SYNC.set(precision, "_gather_tuple_list", staticmethod(_gather_masks)))
     return stack
 
 

@@ -1,16 +1,20 @@
-"""Replacing an attribute, or ignoring a warning, for a while."""
+"""Every patch of another package that a run makes, with its reason. All are undone when the run ends."""
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from enum import Enum
 from typing import Any
 
 _ABSENT = object()
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set `owner.name`, and afterwards put back what the owner itself held, which may be nothing."""
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set `owner.name`, and afterwards put back what the owner itself held, which may be nothing.
+
+    This is for an object's own fields. Anything of another package's goes through `Patch`.
+    """
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -20,6 +24,52 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+class Patch(Enum):
+    """What is patched, and why."""
+
+    # torch
+    ENGINE = "`torch.autograd._engine_run_backward`: hooks can neither weigh a plain `backward` nor see `autograd.grad`"
+    BATCH_NORM = "`F.batch_norm` and `SyncBatchNorm.forward`: torch's has no CPU kernel, and no second derivative"
+    COMPILE = "`DistributedDataParallel._active_ddp_module`: Dynamo splits graphs at buckets only while that is set"
+    RNG_STATE = "`torch.get_rng_state`, in DP: activation checkpointing rewinds a generator that the threads share"
+    POWERSGD = "`torch.manual_seed` and `torch.cuda.synchronize`, in PowerSGD's hook: it reseeds and waits for all GPUs"
+    OPTIMIZER = "`step` of each optimizer, under manual optimization: the step may call it without Lightning"
+    DEFAULT_GROUP = "`default_pg` of `torch.distributed`: a rank with no samples takes no part in an evaluation step"
+    # Lightning
+    LOOPS = "The classes and some methods of the loops: they know of one batch on one device, and of one clock"
+    LOADERS = "How loops get their loaders: Lightning would add a `DistributedSampler`, which repeats samples"
+    LOGGING = "The class of each `_ResultCollection`, and the logger connector: `self.log` has to cover all replicas"
+    HOOKS = "The functions that call hooks: DP watches some, DDP settles logs between two, and a trial skips some"
+    SIGNALS = "The handlers of SIGTERM and of SLURM's requeue signal: they would communicate in the middle of a step"
+    RANK_ZERO = "`rank_zero_only.rank`, during a DP step: each thread has a rank of its own"
+    THROUGHPUT = "Methods of a `ThroughputMonitor`, in DP: it would count one shard for the batch"
+    PROFILER = "`trainer.profiler`, and methods that Lightning does not profile: they are timed as phases"
+    # torchmetrics
+    METRIC_SYNC = "`Metric.sync` and `_sync_dist`: they fail after a short batch, and pass no gradient"
+    METRIC_CALLS = "A metric's `update`, `forward`, `compute` and `reset`: DP repeats them; dummy batches skip them"
+
+    def set(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+        return assigned(owner, name, value)
+
+    @contextmanager
+    def recast(self, instance: Any, cls: type, **attributes: Any) -> Iterator[None]:
+        """Make an object one of our subclass, with these attributes."""
+        before = type(instance)
+        instance.__class__ = subclass_of(before, cls)
+        vars(instance).update(attributes)
+        try:
+            yield
+        finally:
+            instance.__class__ = before
+            for name in attributes:
+                delattr(instance, name)
+
+
+def subclass_of(theirs: type, ours: type) -> type:
+    """Our subclass of one of Lightning's classes, on top of the user's if they have one."""
+    return ours if issubclass(ours, theirs) else type(theirs.__name__, (ours, theirs), {})
 
 
 @contextmanager

@@ -28,16 +28,37 @@ class Entry(NamedTuple):
         how = self.options["reduce_fx"]
         return str(getattr(how, "__name__", how)).lower().replace("avg", "mean")
 
+    def weighed(self, samples: int | None) -> "Entry":
+        """With a batch size, which is `samples` unless the user has given one."""
+        return self if self.batch_size is not None else self._replace(batch_size=1 if samples is None else samples)
+
     @property
     def label(self) -> tuple[str, str, dict[str, Any]]:
         """All that another rank needs to know to hold the same entry."""
         return self.hook, self.name, {**self.options, "reduce_fx": self.reduction}
 
 
-class Results(_ResultCollection):
-    """BackwardInterceptor each `self.log` to a journal, which stores it here once it knows what the replicas' values add up to."""
+class LogReducer:
+    """Makes what replicas log add up to what one device would log."""
 
-    logs: Any = None
+    spans_processes = False
+    #: The samples that a value logged now stands for, or None outside a batch.
+    samples: int | None = None
+
+    def stand_for(self, samples: int | None) -> None:
+        self.samples = samples
+
+    def log(self, results: "Results", entry: Entry) -> None:
+        raise NotImplementedError
+
+    def settle_epoch(self, results: Any) -> None:
+        """Make the epoch-level values the same everywhere."""
+
+
+class Results(_ResultCollection):
+    """Passes each `self.log` to a `LogReducer`, which stores it here once it knows what the replicas' values make."""
+
+    logs: LogReducer
 
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:

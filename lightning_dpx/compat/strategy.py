@@ -1,34 +1,102 @@
-"""The underscore names that a subclass of `DDPStrategy` has to override."""
+"""The part of our strategy that has to use `DDPStrategy`'s private names."""
 
-from typing import Any
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 
-class Base(DDPStrategy):
+class ReplicaView(NamedTuple):
+    """How the strategy looks from inside a DP step."""
+
+    rank: int
+    world_size: int
+    #: Gives what this replica has in place of an optimizer or a scheduler.
+    stand_in: Callable[[Any], Any]
+
+
+class BaseStrategy(DDPStrategy):
+    """All that a mode knows of the strategy."""
+
+    @property
+    def num_replicas(self) -> int:
+        """Devices × nodes, in both modes."""
+        return len(self.parallel_devices or ()) * self.num_nodes
+
     def starts_processes(self) -> bool:
         raise NotImplementedError
 
-    def seen_from_here(self, what: str, value: Any) -> Any:
+    def replica_view(self) -> ReplicaView | None:
         raise NotImplementedError
+
+    def _as_seen(self, optimizers: list[Any]) -> list[Any]:
+        view = self.replica_view()
+        return list(map(view.stand_in, optimizers)) if view and view.rank else optimizers
+
+    @property
+    def all_optimizers(self) -> list[Any]:
+        """The optimizers themselves, whichever replica asks."""
+        return self._optimizers
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._as_seen(self._optimizers)
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+
+    @property
+    def _lightning_optimizers(self) -> Any:
+        return self._as_seen(self.wrapped_optimizers)
+
+    @_lightning_optimizers.setter
+    def _lightning_optimizers(self, optimizers: Any) -> None:
+        self.wrapped_optimizers = optimizers
+
+    def optimizers_to_device(self) -> None:
+        _optimizers_to_device(self.optimizers, self.root_device)
 
     @property
     def start_method(self) -> str:
         return self._start_method
 
+    @property
+    def process_timeout(self) -> timedelta | None:
+        return self._timeout
+
+    @property
+    def child_processes(self) -> list[Any]:
+        return self.launcher.procs if isinstance(self.launcher, _SubprocessScriptLauncher) else []
+
     def _configure_launcher(self) -> None:
         if self.starts_processes():
             super()._configure_launcher()
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        """Whether the user has set `Trainer(sync_batchnorm=True)`."""
+        return type(self._layer_sync) is TorchSyncBatchNorm
+
+    @property
+    def custom_layer_sync(self) -> LayerSync | None:
+        return None if self.syncs_batchnorm else self._layer_sync
 
     def _register_ddp_hooks(self) -> None:
         """Lightning skips this on CPU."""
         _register_ddp_comm_hook(self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper)  # type: ignore[arg-type]
 
     @property
-    def _lightning_optimizers(self) -> Any:
-        return self.seen_from_here("lightning_optimizers", vars(self)["_lightning_optimizers"])
+    def averages_models(self) -> bool:
+        """Whether the user has asked for post-local SGD, under which weights differ by design."""
+        return self._model_averaging_period is not None
 
-    @_lightning_optimizers.setter
-    def _lightning_optimizers(self, optimizers: Any) -> None:
-        vars(self)["_lightning_optimizers"] = optimizers
+    def start_model_averaging(self) -> None:
+        if isinstance(self._ddp_comm_state, PostLocalSGDState):
+            self._enable_model_averaging()

@@ -12,17 +12,13 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.fabric.utilities import imports
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.callbacks import LambdaCallback, ThroughputMonitor
-from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import ddp
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.data_connector import _worker_check
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -33,23 +29,6 @@ def is_interactive() -> bool:
 
 def uses_distributed_sampler(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
-
-
-def wants_sync_batchnorm(strategy: Any) -> bool:
-    return strategy._layer_sync is not None
-
-
-def process_timeout(strategy: Any) -> Any:
-    return strategy._timeout
-
-
-def lightning_optimizers(strategy: Any) -> list[LightningOptimizer]:
-    return strategy._lightning_optimizers
-
-
-def child_processes(strategy: Any) -> list[Any]:
-    """The ranks that this process has started."""
-    return strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []
 
 
 def prepare_workers(trainer: pl.Trainer, loader: Any, name: str) -> None:
@@ -72,13 +51,13 @@ def sigterm_only_noted(trainer: pl.Trainer, note: Callable[[], None]) -> Iterato
         if trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(signum)
 
-    with replaced(trainer._signal_connector, "_sigterm_notifier_fn", notifier):
+    with Patch.SIGNALS.set(trainer._signal_connector, "_sigterm_notifier_fn", notifier):
         yield
 
 
 def requeue_only_noted(trainer: pl.Trainer, note: Callable[[], None]) -> AbstractContextManager[None]:
     """Lightning answers SLURM's requeue signal with a checkpoint, at whatever point the signal strikes."""
-    return replaced(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda signum, frame: note())
+    return Patch.SIGNALS.set(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda signum, frame: note())
 
 
 def requeue(trainer: pl.Trainer) -> None:
@@ -104,7 +83,7 @@ def overrides_transfer(trainer: pl.Trainer) -> bool:
 
 
 def transfer(trainer: pl.Trainer, module: pl.LightningModule, batch: Any, dataloader_idx: int) -> Any:
-    """Take a batch through precision conversion and the three transfer hooks, for a follower."""
+    """Take a batch through precision conversion and the three transfer hooks, for one of DP's copies."""
     selector = trainer._data_connector._datahook_selector
     assert selector is not None
     batch = trainer.precision_plugin.convert_input(batch)
@@ -117,7 +96,7 @@ def transfer(trainer: pl.Trainer, module: pl.LightningModule, batch: Any, datalo
 
 @contextmanager
 def running_as(module: Any, hook: str) -> Iterator[None]:
-    """Tell a follower which hook it is in, as Lightning tells the user's module."""
+    """Tell one of DP's copies which hook it is in, as Lightning tells the user's module."""
     attributes = vars(module)
     before, attributes["_current_fx_name"] = attributes["_current_fx_name"], hook
     try:
@@ -167,7 +146,7 @@ def counting_all_shards(trainer: pl.Trainer, other_shards: Callable[[], list[Any
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             for name, wrap in wrappers.items() if isinstance(callback, ThroughputMonitor) else ():
                 if (function := getattr(callback, name)) is not None:
-                    stack.enter_context(replaced(callback, name, wrap(function)))  # type: ignore[operator]
+                    stack.enter_context(Patch.THROUGHPUT.set(callback, name, wrap(function)))  # type: ignore[operator]
         yield
 
 
@@ -189,8 +168,8 @@ def around_hooks(names: Collection[str], context: Callable[[str, Any], AbstractC
         return call_hook
 
     with (
-        replaced(call, "_call_callback_hooks", within(call._call_callback_hooks)),
-        replaced(call, "_call_lightning_module_hook", within(call._call_lightning_module_hook)),
+        Patch.HOOKS.set(call, "_call_callback_hooks", within(call._call_callback_hooks)),
+        Patch.HOOKS.set(call, "_call_lightning_module_hook", within(call._call_lightning_module_hook)),
     ):
         yield
 
@@ -204,7 +183,7 @@ def hooks_skipped(names: Collection[str]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for caller in ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook"):
-            stack.enter_context(replaced(call, caller, skipping(getattr(call, caller))))
+            stack.enter_context(Patch.HOOKS.set(call, caller, skipping(getattr(call, caller))))
         yield
 
 
@@ -272,15 +251,5 @@ def unprofiled_methods(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
     }
 
 
-def averages_models(strategy: Any) -> bool:
-    """Whether the user has asked for post-local SGD, under which weights differ by design."""
-    return strategy._model_averaging_period is not None
-
-
-def start_model_averaging(strategy: Any) -> None:
-    if isinstance(strategy._ddp_comm_state, PostLocalSGDState):
-        strategy._enable_model_averaging()
-
-
-def optimizers_to_device(strategy: Any) -> None:
-    _optimizers_to_device(strategy.optimizers, strategy.root_device)
+def active_results(trainer: pl.Trainer) -> Any:
+    return trainer._results

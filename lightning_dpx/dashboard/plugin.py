@@ -15,6 +15,8 @@ _TYPES = {".js": "text/javascript", ".css": "text/css"}
 
 
 class DPXPlugin(TBPlugin):
+    """Serves the tab's files and the runs' reports."""
+
     plugin_name = "dpx"
 
     def __init__(self, context: TBContext) -> None:

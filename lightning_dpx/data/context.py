@@ -9,6 +9,8 @@ from lightning_dpx.distributed.processes import ProcessGroup
 
 @dataclass(frozen=True)
 class ShardContext:
+    """All that sharding needs to know of the run."""
+
     replicas: int
     #: The replicas that this process loads data for.
     local: range
@@ -17,11 +19,11 @@ class ShardContext:
     rng: RNGStates | None = None
 
     def alone(self) -> "ShardContext":
-        """The seat from which a rank reads data that the user has already sharded."""
+        """The context in which a rank reads data that the user has already sharded."""
         return replace(self, replicas=1, local=range(1), group=None)
 
-    def own_randomness(self) -> AbstractContextManager[None]:
+    def own_rng(self) -> AbstractContextManager[None]:
         return self.rng.using(own=True) if self.rng else nullcontext()
 
-    def shared_randomness(self) -> AbstractContextManager[None]:
+    def shared_rng(self) -> AbstractContextManager[None]:
         return self.rng.using(own=False) if self.rng else nullcontext()

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from lightning_dpx.compat.loaders import copy_with, has_plain_iter
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.plan import Sharing, cut, groups, shard_sizes
-from lightning_dpx.data.shards import Shards, guess_size
+from lightning_dpx.data.shards import Shards
 from lightning_dpx.data.source import Source
-from lightning_dpx.nested import leaves
+from lightning_dpx.nested import guess_size, leaves
 
 # Ranks whose first batches are all alike are reading the same stream.
 _ALIKE_BATCHES = 3
@@ -27,6 +27,8 @@ def can_rebatch(loader: Any) -> bool:
 
 
 class _CollateShards:
+    """A `collate_fn` that cuts a global batch of samples, and collates each shard."""
+
     def __init__(self, collate: Callable[[Any], Any], sharing: Sharing) -> None:
         self._collate, self._sharing = collate, sharing
 
@@ -67,9 +69,9 @@ class StreamSource(Source):
 class _Across(Source):
     """A source of one process, spread across all of them."""
 
-    def __init__(self, source: Source, context: ShardContext, filler: bool) -> None:
+    def __init__(self, source: Source, context: ShardContext, needs_dummy: bool) -> None:
         assert context.group is not None
-        self.source, self._context, self._group, self._filler = source, context, context.group, filler
+        self.source, self._context, self._group, self._needs_dummy = source, context, context.group, needs_dummy
         self.loader, self.view, self.sharing = source.loader, source.view, source.sharing
 
 
@@ -84,12 +86,12 @@ class Scattered(_Across):
         return len(self.source)
 
     def __iter__(self) -> Iterator[Shards]:
-        with self._context.shared_randomness():
+        with self._context.shared_rng():
             return self._receive() if self._group.rank else self._send(iter(self.source))
 
     def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
         for shards in source:
-            spare = shards.batches[:1] if self._filler else []
+            spare = shards.batches[:1] if self._needs_dummy else []
             ranks = range(self._group.size)
             yield Shards(
                 *self._group.scatter_object([(shards.counts, shards.batches[r : r + 1] or spare) for r in ranks])
@@ -97,8 +99,8 @@ class Scattered(_Across):
         self._group.scatter_object([None] * self._group.size)
 
     def _receive(self) -> Iterator[Shards]:
-        while (parcel := self._group.scatter_object(None)) is not None:
-            yield Shards(*parcel)
+        while (own := self._group.scatter_object(None)) is not None:
+            yield Shards(*own)
 
 
 class Aligned(_Across):
@@ -108,14 +110,14 @@ class Aligned(_Across):
         self,
         source: Source,
         context: ShardContext,
-        filler: bool,
+        needs_dummy: bool,
         *,
         length: int | None,
         own_data: bool = False,
         suspicious: bool = False,
     ) -> None:
         """With `suspicious`, it raises if the ranks turn out to read the same data."""
-        super().__init__(source, context, filler)
+        super().__init__(source, context, needs_dummy)
         self._length, self.reads_own_data, self._suspicious = length, own_data, suspicious
         self._resumes_at_end = False
 
@@ -142,17 +144,13 @@ class Aligned(_Across):
 
     def __iter__(self) -> Iterator[Shards]:
         self.ran_out, self._resumes_at_end = self._resumes_at_end, False
-        with (
-            self._context.own_randomness()
-            if isinstance(self.source, StreamSource)
-            else self._context.shared_randomness()
-        ):
+        with self._context.own_rng() if isinstance(self.source, StreamSource) else self._context.shared_rng():
             return self._align(iter(() if self.ran_out else self.source))
 
     def _align(self, source: Iterator[Shards]) -> Iterator[Shards]:
         group, spare = self._group, None
         for step in count():
-            with self._context.own_randomness():
+            with self._context.own_rng():
                 own = next(source, None)
             self.ran_out = own is None
             batch = own.batches[0] if own is not None and own.batches else None
@@ -166,15 +164,15 @@ class Aligned(_Across):
                 self._compare(digests, step, all(ended))
             if all(ended):
                 return
-            if self._filler and any(counts) and any(lacking):
+            if self._needs_dummy and any(counts) and any(lacking):
                 spare = self._borrow(counts, lacking, spare)
             if samples and own is not None:
                 yield Shards(counts, own.batches, own.indices)
             else:
-                yield Shards(counts, [copy.deepcopy(spare)] if self._filler and any(counts) else [])
+                yield Shards(counts, [copy.deepcopy(spare)] if self._needs_dummy and any(counts) else [])
 
     def _borrow(self, counts: tuple[int, ...], lacking: tuple[bool, ...], spare: Any) -> Any:
-        """A rank that has had no batch yet gets its filler from one that has."""
+        """A rank that has had no batch yet gets its dummy batch from one that has."""
         group, lender = self._group, next(rank for rank, samples in enumerate(counts) if samples)
         if group.rank == lender:
             for rank in compress(count(), lacking):

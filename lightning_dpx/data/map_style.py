@@ -20,9 +20,10 @@ from lightning_dpx.compat.loaders import (
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.plan import Sharing, groups
 from lightning_dpx.data.sampler import SamplerPass, SamplerWrapper
-from lightning_dpx.data.shards import Shards, guess_size
+from lightning_dpx.data.shards import Shards
 from lightning_dpx.data.source import Source
 from lightning_dpx.data.tensor_dataset import with_fast_indexing
+from lightning_dpx.nested import guess_size
 
 Plan = tuple[list[int], list[Any]]
 
@@ -31,9 +32,9 @@ class IndexedSource(Source):
     """Yields `Shards`. The user's loader, whatever its class, fetches and collates each shard as a batch of its own."""
 
     def __init__(
-        self, loader: DataLoader, context: ShardContext, per_device: bool, *, filler: bool, keep_last: bool
+        self, loader: DataLoader, context: ShardContext, per_device: bool, *, needs_dummy: bool, keep_last: bool
     ) -> None:
-        self._context, self._filler = context, filler
+        self._context, self._needs_dummy = context, needs_dummy
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, attribute)
         #: Whether each item of the dataset is a whole batch, whose size shows only once it is fetched.
@@ -99,7 +100,7 @@ class IndexedSource(Source):
 
     def __iter__(self) -> Iterator[Shards]:
         self._plans, self._sampler_ended = deque(), False
-        with self._context.shared_randomness():
+        with self._context.shared_rng():
             return self._assemble(iter(self.loader), self._plans)
 
     def _assemble(self, batches: Iterator[Any], plans: deque[Plan]) -> Iterator[Shards]:
@@ -110,7 +111,7 @@ class IndexedSource(Source):
             if plans and not plans[0][1]:
                 yield Shards(plans.popleft()[0], [], [])
                 continue
-            with self._context.shared_randomness() if lazy else self._context.own_randomness():
+            with self._context.shared_rng() if lazy else self._context.own_rng():
                 first, lazy = next(batches, _END), False
             if self._done:
                 self._forget_skipped(plans)
@@ -129,7 +130,7 @@ class IndexedSource(Source):
                 for rank, batch in zip(self._context.local, local):
                     counts[rank] = counts[rank] and guess_size(batch)
             self.steps_in_epoch += 1
-            wanted = self._filler or counts[self._context.local[0]]
+            wanted = self._needs_dummy or counts[self._context.local[0]]
             shards = Shards(counts, local, indices) if wanted else Shards(counts, [], [])
             shards.counts_are_planned = doubtful
             yield shards.without_empty() if self._context.group is None else shards
@@ -148,12 +149,12 @@ class IndexedSource(Source):
     def _feed(self, feed: SamplerPass) -> Iterator[Any]:
         plans, group = self._plans, self._context.group
         self._sampler_has_state |= has_state(feed)
-        with self._context.shared_randomness():
+        with self._context.shared_rng():
             replayed = None if group is None else self._replayable()
             batches = self._remaining(feed, feed.source if replayed is None else iter(replayed))
         planned = self._planned(([index] for index in batches) if self.ready_made else batches, replayed is not None)
         while True:
-            with self._context.shared_randomness() if replayed is None else nullcontext():
+            with self._context.shared_rng() if replayed is None else nullcontext():
                 plan = next(planned, None)
             if plan is None:
                 self._sampler_ended = True
@@ -182,13 +183,13 @@ class IndexedSource(Source):
     def _planned(self, batches: Iterator[Any], replayed: bool) -> Iterator[Plan]:
         """For each step, all shard sizes and this process's indices. All processes follow the first one's sampler."""
         group, first_step, sizes_at = self._context.group, self.steps_in_epoch, self.sizes_at
-        dealt = self.sharing.shard(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
+        planned = self.sharing.shard(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
         if group is None or replayed:
-            yield from (_plan(shards, self._context.local, self._filler) for shards in dealt)
+            yield from (_plan(shards, self._context.local, self._needs_dummy) for shards in planned)
         elif group.rank == 0:
             # A rank with nothing to fetch would ask for the next step's indices while this one waits for it.
-            for shards in dealt:
-                yield group.scatter_object([_plan(shards, [rank], filler=True) for rank in range(group.size)])
+            for shards in planned:
+                yield group.scatter_object([_plan(shards, [rank], needs_dummy=True) for rank in range(group.size)])
             group.scatter_object([None] * group.size)
         else:
             yield from iter(lambda: group.scatter_object(None), None)
@@ -216,9 +217,9 @@ class IndexedSource(Source):
         return twin if self.ready_made else BatchSampler(twin, batches.batch_size, batches.drop_last)
 
 
-def _plan(shards: list[Any], ranks: Iterable[int], filler: bool) -> Plan:
+def _plan(shards: list[Any], ranks: Iterable[int], needs_dummy: bool) -> Plan:
     own = [shards[rank] for rank in ranks if len(shards[rank])]
-    return [len(shard) for shard in shards], own or ([shards[0]] if filler else [])
+    return [len(shard) for shard in shards], own or ([shards[0]] if needs_dummy else [])
 
 
 _END = object()

@@ -20,6 +20,8 @@ from lightning_dpx.data.source import Source
 
 @dataclass(frozen=True)
 class Rules:
+    """The options and the stage that decide how a loader is sharded."""
+
     per_device: bool
     split_iterable: bool | None
     #: Whether the user has told the Trainer to leave samplers alone.
@@ -42,31 +44,31 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
     own_data = group is not None and (
         (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
     )
-    filler = rules.training and group is not None
+    needs_dummy = rules.training and group is not None
     source: Source
     if own_data:
         assert group is not None
         loader = loader if rules.per_device else _with_share_of_batch(loader, context.replicas)
         if indexed:
-            source = IndexedSource(loader, context.alone(), True, filler=False, keep_last=rules.predicting)
+            source = IndexedSource(loader, context.alone(), True, needs_dummy=False, keep_last=rules.predicting)
         else:
             source = StreamSource(loader, 1, True, rules.predicting)
-        lengths = group.all_gather_checked("a new loader", _length(source))
+        lengths: list[Any] = group.all_gather_checked("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
         suspicious = not indexed and rules.split_iterable is None
-        return Aligned(source, context, filler, length=length, own_data=True, suspicious=suspicious)
+        return Aligned(source, context, needs_dummy, length=length, own_data=True, suspicious=suspicious)
 
     if indexed:
         loader = _agreed(loader, context)
-        source = IndexedSource(loader, context, rules.per_device, filler=filler, keep_last=rules.predicting)
+        source = IndexedSource(loader, context, rules.per_device, needs_dummy=needs_dummy, keep_last=rules.predicting)
         whole = source.ready_made
         # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
         if group is not None and (whole or (rules.training and source.may_yield_none)):
-            source = Aligned(source, context, filler, length=_length(source))
+            source = Aligned(source, context, needs_dummy, length=_length(source))
     else:
         source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting)
         whole = not can_rebatch(loader)
-        source = source if group is None else Scattered(source, context, filler)
+        source = source if group is None else Scattered(source, context, needs_dummy)
     if whole and not rules.per_device:
         raise _uncuttable()
     full = source.sharing.full

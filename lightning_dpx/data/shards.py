@@ -5,16 +5,18 @@ from typing import Any
 
 from lightning_dpx.compat.modules import tree_flatten, tree_unflatten
 from lightning_dpx.data.plan import proportional
-from lightning_dpx.nested import leaves
 
 
 class Shards:
+    """What a sharded loader yields."""
+
     __slots__ = ("batches", "counts", "counts_are_planned", "indices")
 
     def __init__(self, counts: Sequence[int], batches: list[Any], indices: list[Any] | None = None) -> None:
         #: The real samples of every replica, in all processes.
         self.counts = tuple(counts)
-        #: A batch for each replica of this process that runs the step. It is filler if that replica's count is zero.
+        #: A batch for each replica of this process that runs the step. It is a dummy batch if that replica's count is
+        #: zero.
         self.batches = batches
         #: The dataset indices of each of those batches, where they are known.
         self.indices = indices
@@ -50,11 +52,3 @@ def combine(tree: Any) -> Shards:
         for i in range(len(parts[0].batches))
     ]
     return Shards(parts[0].counts, batches)
-
-
-def guess_size(batch: Any) -> int:
-    """The samples in a batch that came ready-made: the length of its first array, as Lightning assumes."""
-    for leaf in leaves(batch):
-        if shape := getattr(leaf, "shape", None):
-            return max(1, shape[0])
-    return len(batch) if isinstance(batch, list) and batch else 1

@@ -8,6 +8,8 @@ from lightning_dpx.data.tensor_dataset import with_fast_indexing
 
 
 class Source:
+    """Yields `Shards`. A new kind of loader gets a subclass, which `sharding.shard` picks."""
+
     #: What does the fetching and owns the workers, which is a copy if the user's loader is a `DataLoader`.
     loader: Any
     #: What the user sees as `trainer.train_dataloader`: plain batches, as many as there are steps.

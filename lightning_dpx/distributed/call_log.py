@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
+    """One collective call."""
+
     #: The collective. Two calls of different kinds never complete each other.
     kind: str
-    doing: str
+    purpose: str
     #: Whether the rank has made no `torch.distributed` call of the user's since its previous call.
     follows_directly: bool = False
 
@@ -47,6 +49,6 @@ def first_conflict(a: CallLog, b: CallLog) -> int | None:
     return None
 
 
-def doings_at(logs: Mapping[int, CallLog], number: int) -> list[tuple[int, str]]:
+def purposes_at(logs: Mapping[int, CallLog], number: int) -> list[tuple[int, str]]:
     """What each rank that has come to the call of this number is doing there."""
-    return [(rank, call.doing) for rank, log in logs.items() if (call := log.at(number))]
+    return [(rank, call.purpose) for rank, log in logs.items() if (call := log.at(number))]

@@ -1,10 +1,10 @@
-"""Noticing that replicas no longer hold the same values."""
+"""Checksums of tensors, and noticing by them that replicas no longer hold the same values."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_dpx.distributed.group import Group
 
@@ -12,35 +12,47 @@ _EVERY = 256
 
 
 def is_due(step: int) -> bool:
-    """Often at first, when a mistake is cheapest to learn of, and then rarely."""
+    """Whether to make a check that waits for the device: often at first, when a mistake is cheapest to learn of."""
     return step % _EVERY == 0 or (step < _EVERY and step & (step - 1) == 0)
 
 
-def check(group: Group, tensors: Sequence[Tensor | None], what: str, optimizers: Sequence[Any] = ()) -> None:
-    """Raise on every member if their tensors differ by more than rounding. This waits for the device.
+def checksums(tensors: Iterable[Tensor | None], most_values: int | None = None) -> list[list[float]]:
+    """For each tensor that is not of integers: two sums, its norm, and how much rounding could change those.
 
-    Settings of the `optimizers` that differ too are named as the cause.
+    Of a tensor with over `most_values`, about that many count. This waits for the device.
     """
     rows = []
     for tensor in tensors:
         if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()):
-            flat = tensor.detach().to_dense().resolve_conj().reshape(-1)
-            flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-            wide = torch.promote_types(flat.dtype, torch.float32)
+            values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach().to_dense()
+            flat = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
+            flat = flat[:: 1 + len(flat) // most_values] if most_values else flat
+            wide = torch.float64 if most_values else torch.promote_types(flat.dtype, torch.float32)
             norm = torch.linalg.vector_norm(flat, dtype=wide)
-            slack = norm * (64 * torch.finfo(wide).eps)
-            rows.append(torch.stack([flat.sum(dtype=wide), flat[::2].sum(dtype=wide), norm, slack]).double())
-    own = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
-    first, *others = (
-        torch.tensor(rows, dtype=torch.float64, device="cpu")
-        for rows in group.all_gather_checked("a weight check", own)
-    )
-    if any(len(other) != len(first) or (own and ((other - first).abs() > first[:, 3:]).any()) for other in others):
+            sums = flat.sum(dtype=wide), flat[::2].sum(dtype=wide)
+            rows.append(torch.stack([*sums, norm, norm * (64 * torch.finfo(wide).eps)]).double())
+    return torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> list[float]:
+    """Three numbers that differ if the tensors or their order do, and that fit in a header."""
+    rows = checksums(tensors)
+    return [sum(row[column] * position for position, row in enumerate(rows, 1)) for column in range(3)]
+
+
+def check(group: Group, tensors: Sequence[Tensor | None], what: str, optimizers: Sequence[Optimizer] = ()) -> None:
+    """Raise on every rank if their tensors differ by more than rounding.
+
+    Settings of the `optimizers` that differ too are named as the cause.
+    """
+    ranks = group.all_gather_checked("a weight check", checksums(tensors))
+    first, *others = (torch.tensor(rows, dtype=torch.float64, device="cpu").view(-1, 4) for rows in ranks)
+    if any(len(other) != len(first) or ((other - first).abs() > first[:, 3:]).any() for other in others):
         _blame_settings(group, optimizers)
         raise error(what)
 
 
-def _blame_settings(group: Group, optimizers: Sequence[Any]) -> None:
+def _blame_settings(group: Group, optimizers: Sequence[Optimizer]) -> None:
     own = {
         (name, f"group {number} of `{type(optimizer).__name__}`", position): repr(value)
         for position, optimizer in enumerate(optimizers)

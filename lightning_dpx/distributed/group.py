@@ -1,12 +1,14 @@
-"""What replicas can do together, whether they are threads or processes."""
+"""The collective calls that replicas make, whether they are threads or processes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-#: Waits for a sum, and returns every member's note if notes were sent.
+T = TypeVar("T")
+
+#: Waits for an all-reduce, and returns every rank's header if headers were sent.
 Pending = Callable[[], list[Any]]
 
 
@@ -14,16 +16,16 @@ class DivergedError(RuntimeError):
     """The replicas took different branches where they have to act together."""
 
     @classmethod
-    def at(cls, doings: Iterable[tuple[int, str]]) -> "DivergedError":
-        """The error for ranks that are doing these things."""
+    def at(cls, purposes: Iterable[tuple[int, str]]) -> "DivergedError":
+        """The error for ranks whose calls have these purposes."""
         ranks: dict[str, list[str]] = {}
-        for rank, doing in doings:
-            ranks.setdefault(doing, []).append(str(rank))
+        for rank, purpose in purposes:
+            ranks.setdefault(purpose, []).append(str(rank))
         return cls(
             "The replicas have taken different branches: "
             + "; ".join(
-                f"rank {who[0]} is at {doing}" if len(who) == 1 else f"ranks {', '.join(who)} are at {doing}"
-                for doing, who in ranks.items()
+                f"rank {who[0]} is at {purpose}" if len(who) == 1 else f"ranks {', '.join(who)} are at {purpose}"
+                for purpose, who in ranks.items()
             )
             + ". All of them must make the same backward passes, optimizer steps and collective calls, in the same"
             " order. A metric's `compute` is such a call, unless the metric has `sync_on_compute=False`. Base branches"
@@ -33,38 +35,39 @@ class DivergedError(RuntimeError):
 
 
 class Group(ABC):
-    """One member's handle on a group. Members make the same calls in the same order."""
+    """One rank's handle on a group. All ranks make the same calls in the same order."""
 
     rank: int
     size: int
 
     @abstractmethod
-    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
-        """Every member's note, in rank order. Raises on every member unless all are `doing` the same.
+    def all_gather_checked(self, purpose: str, value: T) -> list[T]:
+        """Every rank's value, in rank order. Raises on all ranks unless all give the same `purpose`, which is worded to
+        follow "rank 0 is at". Values travel between hosts, so this never waits for a device."""
 
-        Notes travel between hosts, so this never waits for a device.
-        """
+    def barrier(self, purpose: str) -> None:
+        self.all_gather_checked(purpose, None)
 
     @abstractmethod
     def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
+        self, tensors: Sequence[Tensor], *, header: Any = None, overlaps: bool = False, receives: bool = True
     ) -> Pending:
-        """Begin to replace each tensor by its sum over the members. Either all members pass a note, or none does.
+        """Begin to replace each tensor by its sum over the ranks. Either all ranks pass a header, or none does.
 
-        `early` says that the member goes on computing before it waits. Unless the sums are `wanted`, its
-        tensors may stay as they were.
+        `overlaps` says that the rank goes on computing before it waits. Unless it `receives` the sums, its tensors may
+        stay as they were.
         """
 
-    def all_reduce(self, tensors: Sequence[Tensor], note: Any = None) -> list[Any]:
-        return self.all_reduce_async(tensors, note=note)()
+    def all_reduce(self, tensors: Sequence[Tensor], header: Any = None) -> list[Any]:
+        return self.all_reduce_async(tensors, header=header)()
 
 
-def agreed(notes: Sequence[tuple[str, Any]], ranks: Iterable[int] | None = None) -> list[Any]:
-    """The second of each pair, provided that the first is the same in all."""
-    doings = [doing for doing, _ in notes]
-    if len(set(doings)) > 1:
-        raise DivergedError.at(zip(ranks or range(len(notes)), doings))
-    return [note for _, note in notes]
+def checked(messages: Sequence[tuple[str, T]], ranks: Iterable[int] | None = None) -> list[T]:
+    """The value of each (purpose, value) pair, provided that all have one purpose."""
+    purposes = [purpose for purpose, _ in messages]
+    if len(set(purposes)) > 1:
+        raise DivergedError.at(zip(ranks or range(len(messages)), purposes))
+    return [value for _, value in messages]
 
 
 class GroupOfOne(Group):
@@ -72,10 +75,8 @@ class GroupOfOne(Group):
 
     rank, size = 0, 1
 
-    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
-        return [note]
+    def all_gather_checked(self, purpose: str, value: T) -> list[T]:
+        return [value]
 
-    def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
-    ) -> Pending:
-        return lambda: [note]
+    def all_reduce_async(self, tensors: Sequence[Tensor], *, header: Any = None, **_: bool) -> Pending:
+        return lambda: [header]

@@ -18,21 +18,21 @@ T = TypeVar("T")
 
 
 class _Abandoned(BaseException):
-    """Unwinds a member whose peer has failed."""
+    """Unwinds a rank whose peer has failed."""
 
 
 class ReplicaThreads:
-    """Member 0 is the calling thread, and each other member has a thread of its own.
+    """Rank 0 is the calling thread, and each other rank has a thread of its own.
 
-    Every wait goes through `wait`, so the team knows who is running. That lets it turn a deadlock into an error, pass
-    one member's exception to the caller, and, with `take_turns`, run one member at a time in a fixed order.
+    Every wait goes through `wait`, so it is known who is running. That makes it possible to turn a deadlock into an
+    error, pass one rank's exception to the caller, and, with `take_turns`, run one rank at a time in a fixed order.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], take_turns: bool = False) -> None:
         self.devices = list(devices)
-        self.timelines: list[Timeline | None] = [None] * len(devices)
-        self.take_turns = False
-        # If set, turns are only a wish, and end after this many seconds of a job.
+        self._timelines: dict[int, Timeline] = {}
+        self._take_turns = take_turns
+        # If set, turns were only asked for, and end after this many seconds of a job.
         self._patience_s: float | None = None
         self._longest_job_s = 0.0
         #: How many jobs have failed. Whatever a failed job left half done is void.
@@ -48,7 +48,7 @@ class ReplicaThreads:
         self._failure: BaseException | None = None
         self._depth = 0
         self._threads = [
-            threading.Thread(target=self._live, args=(rank,), name=f"dpx-replica-{rank}", daemon=True)
+            threading.Thread(target=self._main, args=(rank,), name=f"dpx-replica-{rank}", daemon=True)
             for rank in range(1, len(devices))
         ]
         for rank, thread in enumerate(self._threads, 1):
@@ -56,7 +56,7 @@ class ReplicaThreads:
             thread.start()
 
     def run(self, job: Callable[[int], T], size: int) -> list[T]:
-        """`job(rank)` on the first `size` members, under the caller's grad mode and on the caller's CUDA streams.
+        """`job(rank)` on the first `size` ranks, under the caller's grad mode and on the caller's CUDA streams.
 
         The first exception is raised here.
         """
@@ -64,22 +64,22 @@ class ReplicaThreads:
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         streams = list(map(current_stream, self.devices))
 
-        def follow(rank: int) -> None:
-            active.timeline = self.timelines[rank]
+        def on_thread(rank: int) -> None:
+            active.timeline = self._timelines.get(rank)
             set_streams(streams)
             with torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 results[rank] = job(rank)
 
         self._depth += 1
         began = time.perf_counter()
-        timer = threading.Timer(self._patience_s, self._end_turns) if self.take_turns and self._patience_s else None
+        timer = threading.Timer(self._patience_s, self._end_turns) if self._take_turns and self._patience_s else None
         try:
             if timer:
                 timer.start()
             with self._mutex:
                 for rank in range(1, size):
                     self._busy.add(rank)
-                    self._inboxes[rank].append(partial(follow, rank))
+                    self._inboxes[rank].append(partial(on_thread, rank))
                 self._dispatch()
             results[0] = job(0)
             self.wait(0, lambda: len(results) == size, "the end of its step")
@@ -96,40 +96,46 @@ class ReplicaThreads:
             self._longest_job_s = max(self._longest_job_s, time.perf_counter() - began)
         return [results[rank] for rank in range(size)]
 
-    def wait(self, rank: int, ready: Callable[[], bool], doing: str) -> None:
-        """Block member `rank` until `ready()`, which only other members of the team can bring about."""
+    def wait(self, rank: int, ready: Callable[[], bool], purpose: str) -> None:
+        """Block rank `rank` until `ready()`, which only other ranks can bring about."""
         with phase["wait"]:
-            self._park(rank, lambda: ready() or self._failure is not None, doing)
+            self._park(rank, lambda: ready() or self._failure is not None, purpose)
         if self._failure is not None:
             raise self._failure if rank == 0 else _Abandoned
 
+    def time_with(self, timelines: Sequence[Timeline]) -> None:
+        """Give one to each rank from 1 on."""
+        self._timelines = dict(enumerate(timelines, 1))
+
     def notify(self) -> None:
-        """Let members go on whose wait the caller has just ended."""
+        """Let ranks go on whose wait the caller has just ended."""
         with self._mutex:
             self._dispatch()
 
-    def wish_for_turns(self, wanted: bool) -> None:
-        """Until the next call, run one member at a time, or side by side if turns are not insisted on.
+    def ask_for_turns(self, wanted: bool) -> bool:
+        """Until the next call, run one rank at a time, or side by side unless turns are insisted on. Says
+        whether they were taking turns.
 
-        The user's code may need its peers, so the wish lapses in a job that takes far longer than turns explain. The
-        yardstick is the latest jobs that ran with no wish: one in which a wish lapsed includes the wait for that.
+        The user's code may need its peers, so turns end in a job that takes far longer than they explain. The yardstick
+        is the latest jobs that ran side by side.
         """
-        if self.take_turns and self._patience_s is None:
-            return
-        self.take_turns = wanted
+        if (before := self._take_turns) and self._patience_s is None:
+            return before
+        self._take_turns = wanted
         if wanted:
             self._patience_s = 0.2 + 2 * len(self.devices) * self._longest_job_s
         else:
             self._patience_s, self._longest_job_s = None, 0.0
+        return before
 
     def insist_on_turns(self, rank: int) -> None:
-        """From here on, run one member at a time. Returns once `rank` is the only one running."""
-        self.take_turns, self._patience_s = True, None
+        """From here on, run one rank at a time. Returns once `rank` is the only one running."""
+        self._take_turns, self._patience_s = True, None
         if len(self._running) > 1:
             self.wait(rank, lambda: True, "its turn")
 
     def serve(self, rank: int) -> None:
-        """Inside a job, run further jobs from member 0 until it calls `dismiss`."""
+        """Inside a job, run further jobs from rank 0 until it calls `dismiss`."""
         inbox = self._inboxes[rank]
         while True:
             with phase["idle"]:
@@ -149,13 +155,13 @@ class ReplicaThreads:
     def close(self) -> None:
         if not any(thread.is_alive() for thread in self._threads):  # as in a forked child
             return
-        self.take_turns = False
+        self._take_turns = False
         self.dismiss(len(self.devices))
         for rank, thread in enumerate(self._threads, 1):
             if rank not in self._busy:  # a busy one was interrupted twice, and ends when its job does
                 thread.join()
 
-    def _live(self, rank: int) -> None:
+    def _main(self, rank: int) -> None:
         inbox = self._inboxes[rank]
         self._gates[rank].acquire()
         if self.devices[rank].type == "cuda":
@@ -166,40 +172,40 @@ class ReplicaThreads:
             except BaseException as error:
                 with self._mutex:
                     self._failure = self._failure or error
-                    while inbox and self._depth:  # what member 0 posted for the failed job
+                    while inbox and self._depth:  # what rank 0 posted for the failed job
                         inbox.pop()
             del job
             self._park(rank, partial(bool, inbox), "the end of its step", idle=True)
 
-    def _park(self, rank: int, ready: Callable[[], bool], doing: str, idle: bool = False) -> None:
+    def _park(self, rank: int, ready: Callable[[], bool], purpose: str, idle: bool = False) -> None:
         with self._mutex:
             if idle and not self._inboxes[rank]:
                 self._busy.discard(rank)
             self._running.discard(rank)
-            self._parked[rank] = (ready, doing)
+            self._parked[rank] = (ready, purpose)
             self._dispatch()
         self._gates[rank].acquire()
 
     def _end_turns(self) -> None:
         with self._mutex:
             if self._patience_s is not None:
-                self.take_turns = False
+                self._take_turns = False
                 self._dispatch()
 
     def _dispatch(self) -> None:
         for rank in sorted(self._parked):
-            if self.take_turns and self._running:
+            if self._take_turns and self._running:
                 return
             if self._parked[rank][0]():
                 del self._parked[rank]
                 self._running.add(rank)
                 self._gates[rank].release()
         if not self._running and self._failure is None:
-            self._failure = DivergedError.at((rank, doing) for rank, (_, doing) in sorted(self._parked.items()))
+            self._failure = DivergedError.at((rank, purpose) for rank, (_, purpose) in sorted(self._parked.items()))
             self._dispatch()
 
     def _recover(self, error: BaseException) -> None:
-        """Unwind the other members, and leave the team ready for another job."""
+        """Unwind the other ranks, and be ready for another job."""
         with self._mutex:
             self._failure = self._failure or error
             # Ctrl-C can strike between parking and passing the gate.

@@ -1,89 +1,98 @@
-"""A group of a team's threads."""
+"""A group whose ranks are threads."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.distributed.cuda_streams import current_stream, wait_stream
 from lightning_dpx.distributed.flat import add_across, copy_across
-from lightning_dpx.distributed.group import DivergedError, Group, Pending
+from lightning_dpx.distributed.group import Group, Pending, checked
 from lightning_dpx.distributed.replica_threads import ReplicaThreads
 from lightning_dpx.profiler.timeline import count, phase
 
+T = TypeVar("T")
+
+
+class _Part(NamedTuple):
+    """What one rank brings to a collective call."""
+
+    purpose: str
+    value: Any
+    tensors: Sequence[Tensor] = ()
+    receives: bool = True
+    #: The stream on which it has made the tensors, and will read the sums.
+    stream: torch.Stream | None = None
+
 
 @dataclass
-class _Meeting:
-    posts: dict[int, tuple[str, Sequence[Tensor], Any]] = field(default_factory=dict)
-    #: The streams on which the members have made their tensors, and will read the sums.
-    streams: set[torch.Stream] = field(default_factory=set)
-    over: bool = False
+class _Collective:
+    """One call, which is done once all ranks have made it."""
+
+    parts: dict[int, _Part] = field(default_factory=dict)
+    done: bool = False
 
 
 class ThreadGroup(Group):
-    """One thread's handle. The last member to arrive at a sum computes it, always in rank order."""
+    """One thread's handle. The last rank to arrive at an all-reduce computes it, always in rank order."""
 
     def __init__(
-        self, team: ReplicaThreads, rank: int, size: int, meetings: dict[int, _Meeting], lock: threading.Lock
+        self, threads: ReplicaThreads, rank: int, size: int, open_calls: dict[int, _Collective], lock: threading.Lock
     ) -> None:
         self.rank, self.size = rank, size
-        self._threads, self._meetings, self._lock = team, meetings, lock
+        self._threads, self._open_calls, self._lock = threads, open_calls, lock
         self._calls = 0
 
     @classmethod
-    def members(cls, team: ReplicaThreads, size: int) -> list["ThreadGroup"]:
-        meetings: dict[int, _Meeting] = {}
+    def for_each_rank(cls, threads: ReplicaThreads, size: int) -> list["ThreadGroup"]:
+        open_calls: dict[int, _Collective] = {}
         lock = threading.Lock()
-        return [cls(team, rank, size, meetings, lock) for rank in range(size)]
+        return [cls(threads, rank, size, open_calls, lock) for rank in range(size)]
 
-    def all_gather_checked(self, doing: str, note: Any = None) -> list[Any]:
-        return self._post(doing, (), note)()
+    def all_gather_checked(self, purpose: str, value: T) -> list[T]:
+        return self._join(_Part(purpose, value))()
 
     def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, note: Any = None, early: bool = False, wanted: bool = True
+        self, tensors: Sequence[Tensor], *, header: Any = None, overlaps: bool = False, receives: bool = True
     ) -> Pending:
         count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
-        pending = self._post("an all-reduce", tensors, (note, wanted))
-        return lambda: [note for note, _ in pending()]
+        stream = current_stream(self._threads.devices[self.rank])
+        return self._join(_Part("an all-reduce", header, tensors, receives, stream))
 
-    def _post(self, doing: str, tensors: Sequence[Tensor], note: Any) -> Pending:
+    def _join(self, part: _Part) -> Pending:
         self._calls += 1
         with self._lock:
-            meeting = self._meetings.setdefault(self._calls, _Meeting())
-            meeting.posts[self.rank] = (doing, tensors, note)
-            if tensors and (stream := current_stream(self._threads.devices[self.rank])):
-                meeting.streams.add(stream)
-            last = len(meeting.posts) == self.size
-            if last:
-                del self._meetings[self._calls]
+            call = self._open_calls.setdefault(self._calls, _Collective())
+            call.parts[self.rank] = part
+            if last := len(call.parts) == self.size:
+                del self._open_calls[self._calls]
         if last:
-            self._hold(meeting)
-            meeting.over = True
+            _complete([call.parts[rank] for rank in range(self.size)])
+            call.done = True
             self._threads.notify()
 
-        def finish() -> list[Any]:
-            if not meeting.over:
-                self._threads.wait(self.rank, lambda: meeting.over, doing)
-            return [meeting.posts[rank][2] for rank in range(self.size)]
+        def wait() -> list[Any]:
+            if not call.done:
+                self._threads.wait(self.rank, lambda: call.done, part.purpose)
+            return [call.parts[rank].value for rank in range(self.size)]
 
-        return finish
+        return wait
 
-    def _hold(self, meeting: _Meeting) -> None:
-        doings, tensors, notes = zip(*(meeting.posts[rank] for rank in range(self.size)))
-        if len(set(doings)) > 1:
-            raise DivergedError.at(enumerate(doings))
-        if not tensors[0]:
-            return
-        with phase["communication"], torch.no_grad():
-            for stream in meeting.streams:
-                wait_stream(current_stream(stream.device), stream)
-            for rank in range(1, self.size):
-                add_across(tensors[0], tensors[rank])
-            for rank in range(1, self.size):
-                if notes[rank][1]:
-                    copy_across(tensors[rank], tensors[0])
-            for stream in meeting.streams:
-                wait_stream(stream, current_stream(stream.device))
+
+def _complete(parts: list[_Part]) -> None:
+    checked([(part.purpose, None) for part in parts])
+    if not (sums := parts[0].tensors):
+        return
+    streams = [(part.stream, current_stream(part.stream.device)) for part in parts if part.stream]
+    with phase["communication"], torch.no_grad():
+        for theirs, own in streams:
+            wait_stream(own, theirs)
+        for part in parts[1:]:
+            add_across(sums, part.tensors)
+        for part in parts[1:]:
+            copy_across(part.tensors if part.receives else (), sums)
+        for theirs, own in streams:
+            wait_stream(theirs, own)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Solution(NamedTuple):
+    """What `solve` has found, and in how many products."""
+
     x: Tensor
     #: b - A·x
     residual: Tensor

@@ -106,7 +106,7 @@ class Parallel:
     ) -> None:
         self.fn, self.devices = fn, devices
         self._resident, self._chunk_size = resident, chunk_size
-        self._stations = [DeviceWorker(fn, resident, device) for device in devices]
+        self._workers = [DeviceWorker(fn, resident, device) for device in devices]
         self._modules = [held for held in held_by([fn, resident]) if isinstance(held, nn.Module)]
         self._races: dict[Any, Race] = {}
         #: Exact kinds of call that are known to be best left alone, so that they cost next to nothing.
@@ -117,7 +117,7 @@ class Parallel:
     def close(self) -> None:
         with self._lock:
             if self._threads is not None:
-                self._end_team()
+                self._end_threads()
                 self._threads = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +156,7 @@ class Parallel:
     ) -> tuple[Any, Race]:
         fresh = race is None
         if race is None:
-            probe = r.probe(self._on_one_device(home, kwargs), args, rows, self._station(home).device)
+            probe = r.probe(self._on_one_device(home, kwargs), args, rows, self._worker(home).device)
             input_bytes = sum(argument.nbytes for argument in args if r.is_split(argument))
             race = Race(probe, rows, input_bytes, must_spread=self._chunk_size is not None)
         if race.winner is None and home.type == "cuda":
@@ -176,13 +176,13 @@ class Parallel:
                 raise r.mixing_error()
         return result, race
 
-    def _station(self, home: torch.device) -> DeviceWorker:
-        return next((station for station in self._stations if station.device == home), self._stations[0])
+    def _worker(self, home: torch.device) -> DeviceWorker:
+        return next((worker for worker in self._workers if worker.device == home), self._workers[0])
 
     def _on_one_device(self, home: torch.device, kwargs: dict[str, Any]) -> Callable[[list[Any]], Any]:
-        station = self._station(home)
-        function = station.prepare(kwargs)
-        return lambda args: on(home, function(*on(station.device, args)))
+        worker = self._worker(home)
+        function = worker.prepare(kwargs)
+        return lambda args: on(home, function(*on(worker.device, args)))
 
     def _kept(self) -> list[Tensor]:
         held = held_by([self.fn, self._resident])
@@ -206,14 +206,14 @@ class Parallel:
     ) -> Any:
         if self._threads is None:
             self._threads = ReplicaThreads(self.devices)
-            self._end_team = weakref.finalize(self, self._threads.close)
+            self._end_threads = weakref.finalize(self, self._threads.close)
         chunks = self._chunks(rows, probe)
-        workers, results = min(len(self.devices), len(chunks)), Results(probe.layout, rows, home)
+        used, results = min(len(self.devices), len(chunks)), Results(probe.layout, rows, home)
         # A CPU worker takes a chunk when it is free. The host runs ahead of a GPU, so there they are dealt out evenly.
         on_cpu = self.devices[0].type == "cpu"
-        waiting = [iter(chunks)] * workers if on_cpu else [iter(chunks[rank::workers]) for rank in range(workers)]
+        waiting = [iter(chunks)] * used if on_cpu else [iter(chunks[rank::used]) for rank in range(used)]
         stamp = cache(stamp_of)
-        functions = [station.prepare(kwargs, stamp) for station in self._stations]
+        functions = [worker.prepare(kwargs, stamp) for worker in self._workers]
         autocasts = [
             (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         ]
@@ -221,7 +221,7 @@ class Parallel:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args if isinstance(x, Tensor))
         at_home = all(x.device == home for x in args if isinstance(x, Tensor))
         own_stream = current_stream(home)
-        copy_streams = [station.copy_stream(home) if at_home and not tracked else None for station in self._stations]
+        copy_streams = [worker.copy_stream(home) if at_home and not tracked else None for worker in self._workers]
 
         def work(rank: int) -> None:
             device = self.devices[rank]
@@ -243,7 +243,7 @@ class Parallel:
             wait_stream(stream, own_stream)
         try:
             with sharing_cores(len(self.devices) if self.devices[0].type == "cpu" else 1):
-                self._threads.run(work, workers)
+                self._threads.run(work, used)
         finally:
             for stream in copy_streams:
                 wait_stream(own_stream, stream)

@@ -11,6 +11,8 @@ _SPREAD_CALLS, _PLAIN_CALLS, _MARGIN = 2, 4, 0.85
 
 
 class Race:
+    """The times of one kind of call, spread and plain."""
+
     def __init__(self, probe: Probe, rows: int, input_bytes: int, must_spread: bool) -> None:
         self.probe = probe
         #: Whether to spread, once that is settled.

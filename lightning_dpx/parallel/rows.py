@@ -95,6 +95,8 @@ def parts_of(result: Any, rows: int, layout: Layout | None = None) -> tuple[list
 
 
 class Probe(NamedTuple):
+    """What a few rows have shown of the function."""
+
     layout: Layout
     #: What each further row adds to the largest tensor that the function makes, and to its result.
     scratch_bytes: float

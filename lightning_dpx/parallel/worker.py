@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dpx.compat.autograd import version
+from lightning_dpx.distributed.drift import checksums
 from lightning_dpx.nested import leaves, mapped, tensors_in
 from lightning_dpx.strategy.dp.state.module_replica import ModuleReplica
 
@@ -24,9 +25,7 @@ def on(device: torch.device, value: Any) -> Any:
 def stamp_of(*tensors: Tensor) -> bytes:
     """Changes when the tensors do. Fused optimizers and edits through `.data` leave a tensor's version as it was, so
     its values are summed too: all of them, or a million spread over a larger tensor."""
-    dense = [t.detach() for t in tensors if t.layout == torch.strided and t.is_floating_point()]
-    sums = [t.reshape(-1)[:: 1 + t.numel() // 2**20].sum(dtype=torch.float64).to(dense[0].device) for t in dense]
-    return repr(([(id(t), version(t)) for t in tensors], torch.stack(sums).tolist() if sums else [])).encode()
+    return repr(([(id(t), version(t)) for t in tensors], checksums(tensors, most_values=1 << 20))).encode()
 
 
 def held_by(value: Any) -> list[Tensor | nn.Module]:
@@ -52,9 +51,11 @@ class _Call(nn.Module):
 
 
 class DeviceWorker:
+    """Keeps the copies that one device needs of the function's tensors and modules."""
+
     def __init__(self, fn: Callable[..., Any], resident: Mapping[str, Any], device: torch.device) -> None:
         self._fn, self._resident, self.device = fn, resident, device
-        #: By the original's `id`: the original, its stamp when it was copied, and its copy or mirror.
+        #: By the original's `id`: the original, its stamp when it was copied, and its copy or replica.
         self._copies: dict[int, tuple[Any, bytes, Any]] = {}
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 
@@ -100,12 +101,12 @@ class DeviceWorker:
         if first is None or first.device == self.device:
             return module
         now = stamp(*weights)
-        _, before, mirror = kept or (module, now, ModuleReplica(module, first.device, self.device))
-        mirror.refresh_state()
+        _, before, replica = kept or (module, now, ModuleReplica(module, first.device, self.device))
+        replica.refresh_state()
         if before != now:
-            mirror.refresh_weights()
-        self._copies[id(module)] = (module, now, mirror)
-        return mirror.root
+            replica.refresh_weights()
+        self._copies[id(module)] = (module, now, replica)
+        return replica.root
 
     def copy_stream(self, home: torch.device) -> torch.Stream | None:
         """A stream on the caller's GPU for this worker's copies, which would else queue behind that GPU's work."""

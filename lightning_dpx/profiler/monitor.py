@@ -14,17 +14,17 @@ from typing_extensions import override
 
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.distributed import default_store
-from lightning_dpx.data.shards import guess_size
-from lightning_dpx.profiler import clocks, process, settings
+from lightning_dpx.nested import guess_size
+from lightning_dpx.profiler import clocks, process
 from lightning_dpx.profiler.phase_profiler import PhaseProfiler
 from lightning_dpx.profiler.recorder import Recorder
+from lightning_dpx.profiler.run import ProfiledRun, settings_of
 from lightning_dpx.profiler.store_queue import StoreQueue
 from lightning_dpx.profiler.summary import WARMUP_STEPS, Summary, scalars
 from lightning_dpx.profiler.timeline import CHECKPOINT, IDLE, VALIDATION, Timeline, active, phase
 from lightning_dpx.profiler.trace import chrome_trace, settled, typical_step
 from lightning_dpx.report.diagnosis import diagnose
 from lightning_dpx.report.model import FILE_NAME, FORMAT, Report, write_json
-from lightning_dpx.strategy.mode import Mode
 
 # Steps are read off the timelines this often, and passed on after this many or this long, whichever comes first.
 _READ_STEPS = 32
@@ -49,7 +49,7 @@ class PhaseMonitor(pl.Callback):
     """
 
     _first_fit = True
-    # The tap does the timing. Lightning skips a hook that is None, which saves each step a call for each of these.
+    # `PhaseProfiler` does the timing. Lightning skips a hook that is None, which saves each step a call.
     on_train_batch_start = on_train_batch_end = on_before_zero_grad = None  # type: ignore[assignment]
     on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
@@ -112,23 +112,24 @@ class _Run:
     def __init__(self, monitor: PhaseMonitor, trainer: pl.Trainer, startup_s: float) -> None:
         self._monitor, self._trainer, self._startup_s = monitor, trainer, startup_s
         runner = getattr(trainer.strategy, "runner", None)
-        self._runner = runner = runner if isinstance(runner, Mode) else None
+        ours = isinstance(runner, ProfiledRun)
+        self._runner = runner = runner if isinstance(runner, ProfiledRun) else ProfiledRun()
         self._rank, processes = trainer.global_rank, trainer.world_size
-        self._mode = runner.name if runner else "single" if processes == 1 else "ddp"
-        self._settings = settings.describe(trainer, runner)
+        self._mode = runner.name if ours else "single" if processes == 1 else "ddp"
+        self._settings = settings_of(trainer, runner)
         self._folder = monitor.dirpath or _default_folder(trainer)
-        sees_communication = processes == 1 or bool(runner and runner.options.reducer == "dpx")
+        sees_communication = processes == 1 or (ours and runner.sees_communication)
         self._unseen = [] if sees_communication else ["communication"]
 
-        followers = runner.attach(lambda device: Timeline(clocks.clock_for(device), IDLE)) if runner else []
-        self._timelines = [Timeline(clocks.clock_for(trainer.strategy.root_device)), *followers]
-        self._devices = processes + len(followers)
-        mail = StoreQueue(default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
-        summary = Summary(list(range(self._devices)), bool(followers), sees_communication)
-        self._recorder = Recorder(self._timelines, self._rank, summary, mail)
-        self._tap = PhaseProfiler(trainer, self._timelines[0], self._end_step)
+        threads = runner.time_threads(lambda device: Timeline(clocks.clock_for(device), IDLE))
+        self._timelines = [Timeline(clocks.clock_for(trainer.strategy.root_device)), *threads]
+        self._devices = processes + len(threads)
+        queue = StoreQueue(default_store(), self._rank) if processes > 1 and dist.is_initialized() else None
+        summary = Summary(list(range(self._devices)), bool(threads), sees_communication)
+        self._recorder = Recorder(self._timelines, self._rank, summary, queue)
+        self._profiler = PhaseProfiler(trainer, self._timelines[0], self._end_step)
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(self._tap.installed(sees_passes=runner is not None))
+        self._cleanup.enter_context(self._profiler.installed(intercepts_backward=ours))
         self._cleanup.callback(setattr, active, "timeline", active.timeline)
         active.timeline = self._timelines[0]
 
@@ -137,8 +138,8 @@ class _Run:
         self._cpu_at_warm = self._wall_at_warm = 0.0
 
     def _samples(self) -> Any:
-        if self._runner and self._runner.counts:
-            return self._runner.counts[self._rank :]
+        if sizes := self._runner.shard_sizes():
+            return sizes[self._rank :]
         full = self._settings["batch_size"]
         if full and not inside.is_last_batch(self._trainer):
             return (full,)
@@ -149,13 +150,13 @@ class _Run:
         return (min(guess, full or guess),)
 
     def _end_step(self) -> None:
-        solo = len(self._timelines) > 1 and bool(self._runner and self._runner.takes_turns)
-        for timeline, samples in zip(self._timelines, self._samples()):
-            timeline.end_step(samples, solo)
         self._steps = steps = self._steps + 1
         now = time.perf_counter()
-        if len(self._timelines) > 1:
-            self._plan_solo(steps, now)
+        last_s, self._stepped_at = now - self._stepped_at, now
+        wanted = steps in _SOLO_STEPS or (steps >= 16 and steps & (steps - 1) == 0 and last_s < _SHORT_STEP_S)
+        solo = self._runner.ask_for_turns(wanted)
+        for timeline, samples in zip(self._timelines, self._samples()):
+            timeline.end_step(samples, solo)
         if steps <= WARMUP_STEPS:
             self._passed_at_step, self._passed_at = steps, now
             self._cpu_at_warm, self._wall_at_warm = time.process_time(), now
@@ -174,17 +175,10 @@ class _Run:
             with _harmless():
                 self._recorder.read()
 
-    def _plan_solo(self, steps: int, now: float) -> None:
-        assert self._runner is not None
-        last_s, self._stepped_at = now - self._stepped_at, now
-        wanted = steps in _SOLO_STEPS or (steps >= 16 and steps & (steps - 1) == 0 and last_s < _SHORT_STEP_S)
-        self._runner.wish_for_turns(wanted)
-
     def finish(self, patience_s: float) -> None:
         self._cleanup.close()
-        if self._runner is not None:
-            self._runner.wish_for_turns(False)
-            self._runner.attach(None)
+        self._runner.ask_for_turns(False)
+        self._runner.time_threads(None)
         with _harmless():
             self._publish(self._recorder.pass_on(last=True, patience_s=patience_s), final=True)
         with _harmless():
@@ -198,7 +192,7 @@ class _Run:
         if self._rank or self._recorder.summary.empty or (not final and (too_soon or not window)):
             return
         self._published_at = now
-        traced = {rank: letter.traced for rank, letter in sorted(self._recorder.latest.items())}
+        traced = {rank: message.traced for rank, message in sorted(self._recorder.latest.items())}
         traced = settled(traced, threads=len(self._timelines) > 1)
         report = self._monitor.report = self._report(typical_step(traced), now)
         if not report["steps"]:
@@ -212,17 +206,17 @@ class _Run:
                 write_json(chrome_trace(traced), os.path.join(self._folder, "trace.json"))
 
     def _report(self, timeline: Any, now: float) -> Report:
-        summary, primary = self._recorder.summary, self._timelines[0]
+        summary, own = self._recorder.summary, self._timelines[0]
         report = {"format": FORMAT, "mode": self._mode, "devices": self._devices}
-        report.update(summary.figures(device_clock=primary.clock is not None))
-        if self._runner and self._runner.global_batch:
-            report["global_batch"] = self._runner.global_batch
-        hook, hook_s = self._tap.slowest_hook()
+        report.update(summary.figures(device_clock=own.clock is not None))
+        if global_batch := self._runner.global_batch():
+            report["global_batch"] = global_batch
+        hook, hook_s = self._profiler.slowest_hook()
         busy = (time.process_time() - self._cpu_at_warm) / max(now - self._wall_at_warm, 1e-9)
         report.update(
             aside_s={"startup": self._startup_s, **report["aside_s"]},  # type: ignore[dict-item]
             unseen=self._unseen,
-            peak_memory_bytes=max(letter.peak_memory_bytes for letter in self._recorder.latest.values()),
+            peak_memory_bytes=max(message.peak_memory_bytes for message in self._recorder.latest.values()),
             cpu_ms=busy * report["step_ms"],  # type: ignore[operator]
             slowest_hook=[hook, hook_s / max(1, self._steps) * 1000] if hook else None,
             settings=self._settings,
@@ -230,7 +224,7 @@ class _Run:
         )
         # What has come after the last step, such as the last epoch's validation, is in no step's row.
         for name, code in (("validation", VALIDATION), ("checkpoint", CHECKPOINT)):
-            report["aside_s"][name] += primary.so_far(code)  # type: ignore[index]
+            report["aside_s"][name] += own.so_far(code)  # type: ignore[index]
         return Report(report, **diagnose(report))
 
 

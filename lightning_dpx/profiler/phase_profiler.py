@@ -1,7 +1,7 @@
 """Hearing what Lightning does, through `trainer.profiler`, and charging it to phases."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from time import perf_counter
 from typing import Any
@@ -11,7 +11,7 @@ from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_dpx.compat.autograd import EngineCall, EnginePatch
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.patches import Patch
 from lightning_dpx.compat.trainer import TRANSFER_HOOKS, unprofiled_methods
 from lightning_dpx.profiler import timeline as t
 
@@ -28,42 +28,23 @@ _PHASE_OF = {
 }
 
 
-class _Silent:
-    """An action that stays in the phase around it."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-
-class _Charged:
-    def __init__(self, timeline: t.Timeline, phase: int) -> None:
-        self._push, self._pop, self._phase = timeline.push, timeline.pop, phase
-
-    def __enter__(self) -> None:
-        self._push(self._phase)
-
-    def __exit__(self, *exception: object) -> None:
-        self._pop()
-
-
-class _Hook(_Charged):
-    """Also keeps its own total, so that the slowest hook can be named."""
+class _Hook:
+    """Charges a hook to `hooks`, and keeps its own total, so that the slowest can be named."""
 
     seconds = 0.0
 
     def __enter__(self) -> None:
         self._start = perf_counter()
-        self._push(self._phase)
+        t.phase["hooks"].__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        self._pop()
+        t.phase["hooks"].__exit__()
         self.seconds += perf_counter() - self._start
 
 
 class _EndingStep:
+    """The last action of a training batch."""
+
     def __init__(self, action: Any, end_step: Callable[[], None]) -> None:
         self.action, self._end_step = action, end_step
 
@@ -71,12 +52,13 @@ class _EndingStep:
         self.action.__enter__()
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        self.action.__exit__()
+        self.action.__exit__(None, None, None)
         if kind is None:
             self._end_step()
 
 
-_SILENT = _Silent()
+#: For an action that stays in the phase around it.
+_SILENT = nullcontext()
 
 
 class PhaseProfiler(Profiler):
@@ -95,18 +77,19 @@ class PhaseProfiler(Profiler):
     def __del__(self) -> None:
         """The files are the user's profiler's to close."""
 
-    def installed(self, sees_passes: bool) -> ExitStack:
-        """Unless the strategy `sees_passes`, a manual step may call `backward` and `step` behind Lightning's back."""
+    def installed(self, intercepts_backward: bool) -> ExitStack:
+        """Unless the strategy `intercepts_backward`, a manual step may call `backward` and `step` behind Lightning's
+        back."""
         stack, trainer = ExitStack(), self._trainer
-        stack.enter_context(replaced(trainer, "profiler", self))
+        stack.enter_context(Patch.PROFILER.set(trainer, "profiler", self))
         methods = unprofiled_methods(trainer)
         methods["wait"] += [(trainer.strategy, name) for name in ("barrier", "broadcast", "all_gather")]
-        if not sees_passes and not trainer.lightning_module.automatic_optimization:
+        if not intercepts_backward and not trainer.lightning_module.automatic_optimization:
             stack.enter_context(EnginePatch(_within(t.phase["backward"], EngineCall.run)))
             methods["optimizer"] = [(optimizer, "step") for optimizer in trainer.optimizers]
         for name, places in methods.items():
             for owner, method in places:
-                stack.enter_context(replaced(owner, method, _within(t.phase[name], getattr(owner, method))))
+                stack.enter_context(Patch.PROFILER.set(owner, method, _within(t.phase[name], getattr(owner, method))))
         return stack
 
     def slowest_hook(self) -> tuple[str, float]:
@@ -114,7 +97,7 @@ class PhaseProfiler(Profiler):
 
     def _action(self, name: str) -> Any:
         if t.active.timeline is not self._timeline:
-            return _SILENT  # a follower's thread
+            return _SILENT  # another DP replica's thread
         if (action := self._actions.get(name)) is None:
             action = self._classify(name)
             if name.startswith(("[Callback]", "[Lightning", "[Strategy]", "[_")) or action is not _SILENT:
@@ -125,7 +108,7 @@ class PhaseProfiler(Profiler):
         owner, _, hook = name.rpartition(".")
         trainer: Any = self._trainer
         if hook in _PHASE_OF and (owner.startswith("[") or not owner):
-            return _Charged(self._timeline, _PHASE_OF[hook])
+            return t.Phase(_PHASE_OF[hook])
         if owner.startswith("[Callback]"):
             owners = [c for c in trainer.callbacks if f"[Callback]{c.state_key}" == owner]
         elif owner.startswith(("[LightningModule]", "[LightningDataModule]")):
@@ -135,12 +118,12 @@ class PhaseProfiler(Profiler):
         action: Any = _SILENT
         if any(is_overridden(hook, instance) for instance in owners):
             if hook in TRANSFER_HOOKS or hook == "configure_gradient_clipping":
-                return _Charged(self._timeline, t.TRANSFER if hook in TRANSFER_HOOKS else t.OPTIMIZER)
-            action = _Hook(self._timeline, t.HOOKS)
+                return t.Phase(t.TRANSFER if hook in TRANSFER_HOOKS else t.OPTIMIZER)
+            action = _Hook()
             if "validation" not in hook and "Checkpoint" not in owner:
                 self._hooks[f"{type(owners[0]).__name__}.{hook}"] = action
         elif hook == "configure_gradient_clipping":
-            return _Charged(self._timeline, t.OPTIMIZER) if trainer.gradient_clip_val else _SILENT
+            return t.Phase(t.OPTIMIZER) if trainer.gradient_clip_val else _SILENT
         if hook == "on_train_batch_end" and owner.startswith("[LightningModule]"):
             return _EndingStep(action, self._end_step)
         return action
@@ -151,7 +134,7 @@ class PhaseProfiler(Profiler):
 
     def stop(self, action_name: str) -> None:
         self._inner.stop(action_name)
-        self._action(action_name).__exit__(None)
+        self._action(action_name).__exit__(None, None, None)
 
     def profile(self, action_name: str) -> Any:
         action = self._actions.get(action_name)

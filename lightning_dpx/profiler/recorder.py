@@ -14,18 +14,20 @@ from lightning_dpx.profiler.summary import Summary
 from lightning_dpx.profiler.timeline import Timeline, Timing
 from lightning_dpx.profiler.trace import TRACED_STEPS, Traced, shifted
 
-# A rank that is this many steps behind with its letters is left out from then on.
+# A rank that is this many steps behind with its messages is left out from then on.
 _MOST_BACKLOG = 20_000
 
 
 class TimingMessage(NamedTuple):
+    """One rank's steps since its last message."""
+
     rows: np.ndarray
     traced: list[Traced]
     peak_memory_bytes: int
     last: bool
 
 
-class _Source:
+class _Unsent:
     """One timeline's steps that have not been passed on yet."""
 
     def __init__(self, timeline: Timeline) -> None:
@@ -40,7 +42,7 @@ class _Source:
         self._recent.extend(timings)
         self._steps += len(timings)
 
-    def letter(self, last: bool, shift: float) -> TimingMessage:
+    def message(self, last: bool, shift: float) -> TimingMessage:
         self.read()
         rows, self._rows = np.concatenate(self._rows), []
         numbered = enumerate(self._recent, self._steps - len(self._recent))
@@ -50,10 +52,12 @@ class _Source:
 
 
 class Recorder:
-    def __init__(self, timelines: Sequence[Timeline], rank: int, summary: Summary, mail: StoreQueue | None) -> None:
+    """Sends this process's timings to rank 0, where it adds up everyone's."""
+
+    def __init__(self, timelines: Sequence[Timeline], rank: int, summary: Summary, queue: StoreQueue | None) -> None:
         """`timelines` are those of `rank` and the ranks after it. Rank 0 fills `summary`."""
-        self._sources = [_Source(timeline) for timeline in timelines]
-        self._rank, self.summary, self._mail = rank, summary, mail
+        self._sources = [_Unsent(timeline) for timeline in timelines]
+        self._rank, self.summary, self._queue = rank, summary, queue
         self._shift = time.time() - time.perf_counter()
         self._backlog = {rank: np.zeros((0, WIDTH)) for rank in summary.ranks}
         self.latest: dict[int, TimingMessage] = {}
@@ -69,13 +73,13 @@ class Recorder:
         """
         if last:
             within(patience_s, lambda: not (self.read() or any(s.timeline.unread for s in self._sources)))  # type: ignore[func-returns-value]
-        letters = [source.letter(last, self._shift) for source in self._sources]
+        messages = [source.message(last, self._shift) for source in self._sources]
         if self._rank:
-            assert self._mail is not None
-            self._mail.send(0, letters[0])
+            assert self._queue is not None
+            self._queue.send(0, messages[0])
             return {}
-        for rank, letter in enumerate(letters):
-            self._file(rank, letter)
+        for rank, message in enumerate(messages):
+            self._add(rank, message)
         within(patience_s if last else 0.0, self._collect)
 
         longest = max(map(len, self._backlog.values()))
@@ -91,32 +95,32 @@ class Recorder:
         self._backlog = {rank: rows[steps:] for rank, rows in self._backlog.items()}
         return self.summary.add(rows)
 
-    def _file(self, rank: int, letter: TimingMessage) -> None:
+    def _add(self, rank: int, message: TimingMessage) -> None:
         if rank in self._backlog:
-            self._backlog[rank] = np.concatenate([self._backlog[rank], letter.rows])
-            self.latest[rank] = letter._replace(rows=letter.rows[:0])
+            self._backlog[rank] = np.concatenate([self._backlog[rank], message.rows])
+            self.latest[rank] = message._replace(rows=message.rows[:0])
 
     def _collect(self) -> bool:
-        """Says whether every rank has sent its last letter."""
+        """Says whether every rank has sent its last message."""
         for rank in self._backlog.keys() - range(len(self._sources)):
-            assert self._mail is not None
-            for letter in self._mail.receive(rank):
-                self._file(rank, letter)
+            assert self._queue is not None
+            for message in self._queue.receive(rank):
+                self._add(rank, message)
         return all(rank in self.latest and self.latest[rank].last for rank in self._backlog)
 
     def share(self, report: Any, patience_s: float) -> Any:
         """Rank 0's final report, on every rank that it reaches in time."""
-        mail = self._mail
-        if mail is None:
+        queue = self._queue
+        if queue is None:
             return report
         if self._rank:
-            letters: list[Any] = []
-            within(patience_s, lambda: bool(letters.extend(mail.receive(0)) or letters))  # type: ignore[func-returns-value]
-            mail.send(0, None)
-            return letters[0] if letters else None
-        unread = {rank for rank, letter in self.latest.items() if rank and letter.last}
+            messages: list[Any] = []
+            within(patience_s, lambda: bool(messages.extend(queue.receive(0)) or messages))  # type: ignore[func-returns-value]
+            queue.send(0, None)
+            return messages[0] if messages else None
+        unread = {rank for rank, message in self.latest.items() if rank and message.last}
         for rank in unread:
-            mail.send(rank, report)
+            queue.send(rank, report)
         # The store may live in this process, so it stays until the others have read.
-        within(patience_s, lambda: not (unread.difference_update([r for r in unread if mail.receive(r)]) or unread))  # type: ignore[func-returns-value]
+        within(patience_s, lambda: not (unread.difference_update([r for r in unread if queue.receive(r)]) or unread))  # type: ignore[func-returns-value]
         return report

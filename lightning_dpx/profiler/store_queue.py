@@ -7,7 +7,7 @@ from typing import Any
 
 
 class StoreQueue:
-    """Letters through the job's key-value store. Sending does not wait, and rank 0 reads what has come."""
+    """Messages through the job's key-value store. Sending does not wait, and rank 0 reads what has come."""
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store, self._rank = store, rank
@@ -20,17 +20,17 @@ class StoreQueue:
     def _advance(self, sender: int, receiver: int) -> None:
         self._counts[sender, receiver] = self._counts.get((sender, receiver), 0) + 1
 
-    def send(self, receiver: int, letter: Any) -> None:
-        self._store.set(self._key(self._rank, receiver), pickle.dumps(letter))
+    def send(self, receiver: int, message: Any) -> None:
+        self._store.set(self._key(self._rank, receiver), pickle.dumps(message))
         self._advance(self._rank, receiver)
 
     def receive(self, sender: int) -> list[Any]:
-        letters = []
+        messages = []
         while self._store.check([key := self._key(sender, self._rank)]):
-            letters.append(pickle.loads(self._store.get(key)))
+            messages.append(pickle.loads(self._store.get(key)))
             self._store.delete_key(key)
             self._advance(sender, self._rank)
-        return letters
+        return messages
 
 
 def within(seconds: float, done: Callable[[], bool]) -> None:

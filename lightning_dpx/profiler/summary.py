@@ -19,6 +19,8 @@ def _named(seconds: np.ndarray, names: tuple[str, ...] = PHASES) -> dict[str, fl
 
 
 class Summary:
+    """The totals, percentiles and history of all ranks' steps."""
+
     def __init__(self, ranks: list[int], threads: bool, sees_communication: bool) -> None:
         self.ranks, self._threads, self._sees_communication = ranks, threads, sees_communication
         self.steps = 0

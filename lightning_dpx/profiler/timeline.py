@@ -49,8 +49,8 @@ class Step:
     start: float
     #: Each stretch as its phase, its end on the host, and its end on the device or None.
     cuts: list[tuple[int, float, Any]] = field(default_factory=list)
-    #: For each message launched during backward: its launch, and its arrival once known.
-    flights: list[list[Mark]] = field(default_factory=list)
+    #: For each all-reduce launched during backward: its launch, and its arrival once known.
+    collectives: list[list[Mark]] = field(default_factory=list)
     sent_bytes: int = 0
     products: int = 0
     samples: int = 0
@@ -142,7 +142,7 @@ class Timeline:
     @staticmethod
     def _events(step: Step) -> list[Any]:
         assert step.anchor is not None
-        events = [step.anchor.event, *(mark.event for flight in step.flights for mark in flight)]
+        events = [step.anchor.event, *(mark.event for collective in step.collectives for mark in collective)]
         return events + [event for _, _, event in step.cuts if event is not None]
 
     def _resolve(self, step: Step) -> Timing:
@@ -151,8 +151,8 @@ class Timeline:
             host_spans.append((phase, start, end))
             start = end
         if step.anchor is None:
-            flights = [(flight[0].host, flight[-1].host) for flight in step.flights]
-            return Timing(step, host_spans, host_spans, _hidden(flights, host_spans) if flights else [], False)
+            collectives = [(collective[0].host, collective[-1].host) for collective in step.collectives]
+            return Timing(step, host_spans, host_spans, _hidden(collectives, host_spans) if collectives else [], False)
 
         anchor = step.anchor
 
@@ -167,14 +167,14 @@ class Timeline:
                 if phase == BACKWARD and host_end - host_start > _TRIVIAL_S:
                     starved = end - host_end < max(_STARVED_S, _STARVED_SHARE * (end - start))
                 start = end
-        flights = [(when(flight[0].event), when(flight[-1].event)) for flight in step.flights]
-        return Timing(step, spans, host_spans, _hidden(flights, spans), starved)
+        collectives = [(when(collective[0].event), when(collective[-1].event)) for collective in step.collectives]
+        return Timing(step, spans, host_spans, _hidden(collectives, spans), starved)
 
 
-def _hidden(flights: list[tuple[float, float]], spans: list[tuple[int, float, float]]) -> list[tuple[float, float]]:
-    """The parts of the flights, each moment once, in which the replica was not just waiting for them."""
+def _hidden(collectives: list[tuple[float, float]], spans: list[tuple[int, float, float]]) -> list[tuple[float, float]]:
+    """The parts of the collectives, each moment once, in which the replica was not just waiting for them."""
     hidden, covered, first = [], float("-inf"), 0
-    for launch, arrival in flights:
+    for launch, arrival in collectives:
         launch, covered = max(launch, covered), max(arrival, covered)
         while first < len(spans) and spans[first][2] <= launch:
             first += 1
@@ -188,6 +188,8 @@ def _hidden(flights: list[tuple[float, float]], spans: list[tuple[int, float, fl
 
 
 class _Active(threading.local):
+    """The calling thread's timeline."""
+
     timeline: Timeline | None = None
 
 
@@ -231,9 +233,9 @@ def time_collective(work: Any, on_stream: bool) -> None:
     """Time a collective that runs while the replica computes. `on_stream` says that waiting for it blocks a CUDA
     stream and not the host, as with NCCL."""
     if timeline := active.timeline:
-        flight = [timeline.mark()]
-        timeline.step.flights.append(flight)
+        collective = [timeline.mark()]
+        timeline.step.collectives.append(collective)
         if timeline.clock and on_stream:
-            flight.append(Mark(perf_counter(), timeline.clock.stamp_after(work)))
+            collective.append(Mark(perf_counter(), timeline.clock.stamp_after(work)))
         else:
-            work.get_future().add_done_callback(lambda _: flight.append(timeline.mark()))
+            work.get_future().add_done_callback(lambda _: collective.append(timeline.mark()))

@@ -92,7 +92,7 @@ def typical_step(ranks: dict[int, list[Traced]]) -> dict[str, Any] | None:
             {
                 "rank": rank,
                 "spans": within((NAMES[p], a, b) for step in steps for p, a, b in step.spans if p < VALIDATION),
-                "hidden": within(flight for step in steps for flight in step.hidden),
+                "hidden": within(collective for step in steps for collective in step.hidden),
             }
             for rank, steps in ranks.items()
         ],

@@ -23,6 +23,8 @@ _FACTOR = 4
 
 
 class Remedy(NamedTuple):
+    """One piece of advice."""
+
     text: str
     #: The samples per second to expect, over this run's.
     gain: float

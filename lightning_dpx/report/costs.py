@@ -20,6 +20,8 @@ def steady(report: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 class Costs:
+    """A report's phases, regrouped by cause."""
+
     def __init__(self, report: Mapping[str, Any]) -> None:
         self.report, self.settings = report, report.get("settings", {})
         self.devices, self.step = report["devices"], report["step_ms"]

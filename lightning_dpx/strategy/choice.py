@@ -13,10 +13,11 @@ from lightning_dpx.strategy.ddp.torch_reducer import TorchDDP
 from lightning_dpx.strategy.dp.mode import DP
 from lightning_dpx.strategy.mode import Mode
 from lightning_dpx.strategy.options import Options
-from lightning_dpx.strategy.single import Single
 
 
 class Choice(NamedTuple):
+    """A mode, and why it was picked."""
+
     mode: type[Mode]
     reason: str
 
@@ -39,7 +40,7 @@ def choose(
         )
     ddp = TorchDDP if options.reducer == "torch" else DDP
     if len(devices) * nodes == 1 and processes == 1:
-        return Choice(Single, "there is one device")
+        return Choice(Mode, "there is one device")
     if options.mode != "auto":
         return Choice(DP if options.mode == "dp" else ddp, f'you set mode="{options.mode}"')
     if nodes == 1 and processes == 1 and start_method == "popen":

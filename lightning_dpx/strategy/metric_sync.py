@@ -40,13 +40,13 @@ def _sync(metric: Metric, stock: Callable[[], None]) -> None:
     if replica is None or not replica.has_peers:
         return stock()
     own = _own_states(metric, replica)
-    doing = f"`{type(metric).__name__}.compute`"
-    forms, tracked = zip(*replica.group.all_gather_checked(doing, (_form(metric, own, replica), bool(_tracked(own)))))
+    purpose = f"`{type(metric).__name__}.compute`"
+    forms, tracked = zip(*replica.group.all_gather_checked(purpose, (_form(metric, own, replica), bool(_tracked(own)))))
     alike = forms[0] is not None and len(set(forms)) == 1
     if alike and not (any(tracked) or _among_threads() or isinstance(metric, NormalizedRootMeanSquaredError)):
         return stock()
     settings = _settings(metric) if None in forms else {}
-    ranks = replica.group.all_gather_checked(doing, mapped((own, list(_tracked(own)), settings), Tensor, _to_host))
+    ranks = replica.group.all_gather_checked(purpose, mapped((own, list(_tracked(own)), settings), Tensor, _to_host))
     everyone = [move_data_to_device(states, metric.device) for states, _, _ in ranks]
     if any(tracked):
         _connect(replica, own, everyone, [places for _, places, _ in ranks])
@@ -64,7 +64,7 @@ def _own_states(metric: Metric, replica: Replica) -> States | None:
     """None if they stand for no samples."""
     own = {name: getattr(metric, name) for name in inside.reductions(metric)}
     blank = not metric.update_called and all(_equal(own[name], x) for name, x in inside.defaults(metric).items())
-    if blank or (replica.filler and inside.inside_forward(metric)):
+    if blank or (not replica.samples and inside.inside_forward(metric)):
         return None
     for name, reduction in inside.reductions(metric).items():
         if reduction is dim_zero_cat and isinstance(own[name], list) and _all_tensors(own[name]) and own[name]:

@@ -24,6 +24,8 @@ def shown(name: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `DPXStrategy`, checked."""
+
     mode: str
     batch: str
     loss_reduction: str

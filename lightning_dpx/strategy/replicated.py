@@ -1,45 +1,76 @@
 """What DP and DDP do alike."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.plugins import LayerSync
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
-from lightning_dpx.autograd.batchnorm import synchronized
-from lightning_dpx.compat import trainer as inside
-from lightning_dpx.compat.loaders import copy_with
+from lightning_dpx.autograd import batchnorm
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.compat.loop_hooks import ShardedLoopHooks
+from lightning_dpx.compat.results import LogReducer
 from lightning_dpx.data.context import ShardContext
-from lightning_dpx.data.proxy import LoaderProxy
-from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
 from lightning_dpx.data.shards import Shards, combine
-from lightning_dpx.data.source import Source
 from lightning_dpx.strategy import metric_sync
-from lightning_dpx.strategy.logs import LogReducer
 from lightning_dpx.strategy.mode import Mode
 
 T = TypeVar("T")
 
 
-class Replicated(Mode):
-    sharded = True
-    context: ShardContext
-    logs: LogReducer
-    #: Under a `val_check_interval` that is a time: whether it has passed, if processes have to agree on that.
-    validation_is_due: bool | None = None
+class GlobalBatchNorm(LayerSync):
+    """Takes the place of Lightning's plugin, which has no CPU kernel and drops the classes of BatchNorm's
+    subclasses."""
 
-    def open(self) -> None:
-        #: The current batch's shards in this process, and what their steps have returned.
-        self.batches: list[Any] = []
+    def apply(self, model: nn.Module) -> nn.Module:
+        self._patch = ExitStack()
+        self._patch.enter_context(batchnorm.in_every_batchnorm())
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        self._patch.close()
+        return model
+
+
+class Batch:
+    """The global batch that is under way, as this process holds it."""
+
+    def __init__(self, shards: Shards, local_ranks: range, logs: LogReducer) -> None:
+        self.counts, self.shards, self.local_ranks, self._logs = shards.counts, shards.batches, local_ranks, logs
         self.outputs: list[Any] = []
-        self._training_batches = 0
-        #: Which of those shards the running hook has.
+        #: Which of `shards` the running hook has.
         self.shard_in_hook = 0
-        super().open()
-        self.cleanup.enter_context(synchronized(everywhere=inside.wants_sync_batchnorm(self.strategy)))
+
+    def each_shard(self, items: Iterable[T]) -> Iterator[T]:
+        """Go through one item for each shard, with `self.log` weighing by that shard."""
+        before = self._logs.samples
+        for position, (rank, item) in enumerate(zip(self.local_ranks, items)):
+            self.shard_in_hook = position
+            self._logs.stand_for(self.counts[rank])
+            yield item
+        self._logs.stand_for(before)
+        self.shard_in_hook = 0
+
+
+class Replicated(Mode, ShardedLoopHooks):
+    """A run on several devices."""
+
+    batch: Batch
+
+    def _open(self, interceptor: BackwardInterceptor, context: ShardContext) -> None:
+        self.batch = Batch(Shards((), []), context.local, self.logs)
+        super()._open(interceptor, context)
+        self.cleanup.enter_context(batchnorm.in_sync_batchnorm())
         self.cleanup.enter_context(metric_sync.installed())
+
+    def place_module(self) -> None:
+        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
+            raise RuntimeError("Lazy modules cannot be replicated. Run one batch through the model in `setup` first.")
+        if layer_sync := GlobalBatchNorm() if self.strategy.syncs_batchnorm else self.strategy.custom_layer_sync:
+            layer_sync.apply(self.module)
+            self.cleanup.callback(layer_sync.revert, self.module)
 
     def start(self) -> None:
         super().start()
@@ -47,99 +78,24 @@ class Replicated(Mode):
             # It sets itself up on first use, with no lock, and a replica without a loss would not get that far.
             scaler.scale(torch.zeros((), device=self.device))
 
-    def place_module(self) -> None:
-        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
-            raise RuntimeError("Lazy modules cannot be replicated. Run one batch through the model in `setup` first.")
-
-    def prepare(self, loader: Any, stage: RunningStage) -> Any:
-        rules = Rules(
-            per_device=self.options.batch == "per_device",
-            split_iterable=self.options.split_iterable,
-            presharded=not inside.uses_distributed_sampler(self.trainer),
-            training=stage == RunningStage.TRAINING,
-            predicting=stage == RunningStage.PREDICTING,
-        )
-
-        def build(loader: Any) -> Source:
-            loader = copy_with(loader) if isinstance(loader, DataLoader) else loader
-            inside.prepare_workers(self.trainer, loader, f"{stage.dataloader_prefix}_dataloader")
-            source = shard(loader, self.context, rules)
-            self._announce(stage, source.global_batch)
-            return source
-
-        return LoaderProxy(loader, build)
-
-    def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
-        super().begin_pass(loaders, combination, training)
-        if combination != "sequential":
-            steps_done, self.resume.steps_done = self.resume.steps_done, 0
-            shard_in_proportion([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
-
-    def begin_batch(self, tree: Any) -> list[Any]:
-        """Take what the loaders have yielded, and return this process's shards."""
-        self._take(combine(tree))
+    def begin_batch(self, fetched: Any) -> list[Any]:
+        self.batch = Batch(self._settled(combine(fetched)), self.batch.local_ranks, self.logs)
         self._training_batches += self.trainer.training
-        return self.batches
+        return self.batch.shards
 
-    def _take(self, shards: Shards) -> None:
-        self.counts, self.batches, self.outputs = shards.counts, shards.batches, []
-
-    def sit_out(self, name: str) -> None:
-        """In place of an evaluation step for which this process has no samples."""
-
-    def with_global_loss(self, output: Any) -> Any:
-        """The output of a training step as hooks should see it."""
-        return output
+    def _settled(self, shards: Shards) -> Shards:
+        """With counts that all processes agree on."""
+        return shards
 
     def end_batch(self) -> None:
-        self.batches, self.outputs = [], []
-        self.logs.samples = None
+        self.batch = Batch(Shards(self.batch.counts, []), self.batch.local_ranks, self.logs)
+        self.logs.stand_for(None)
 
-    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return self.batch.counts
+
     def in_short_batch(self) -> bool:
-        return bool(self.batches) and self.replica.stepping
-
-    def shards_for_hooks(self, first: Any, dataloader_idx: int) -> list[Any]:
-        """Given this process's first shard on its device, transfer the others, and return all for the hooks that
-        start an evaluation batch."""
-        return [first]
-
-    def each_shard(self, items: Iterable[T]) -> Iterator[T]:
-        """Go through one item for each of this process's shards, with `self.log` weighing by that shard."""
-        before = self.logs.samples
-        for position, (rank, item) in enumerate(zip(self.context.local, items)):
-            self.logs.samples, self.shard_in_hook = self.counts[rank], position
-            yield item
-        self.logs.samples, self.shard_in_hook = before, 0
-
-    def for_end_hooks(self, shard: T) -> T:
-        """One of those shards as the hooks that end the batch should get it."""
-        return shard
-
-    def begin_evaluation(self) -> None:
-        """After the hooks that start a validation, test or prediction run."""
-
-    def end_evaluation(self) -> None:
-        """Before the hooks that end such a run."""
-
-    def settle_batch(self, results: Any) -> None:
-        """After a batch's last hook, before its logged values are read."""
-
-    def settle_stopping(self) -> None:
-        """After hooks that may have set `trainer.should_stop`."""
-
-    def skip_rest_of_epoch(self) -> None:
-        """A hook has ended the epoch before this batch's step."""
-
-    def end_epoch(self) -> None:
-        """After a training epoch's last batch."""
-
-    def end_training(self) -> None:
-        """Before the hooks that end training."""
-
-    def collect(self, predictions: list[Any], holders: list[int | None]) -> list[Any]:
-        """All shards' predictions in order, given this process's and the rank that holds each."""
-        return predictions
+        return bool(self.batch.shards) and self.replica.stepping
 
 
 def loss_of(output: Any) -> Tensor | None:
@@ -156,10 +112,12 @@ def with_value(own: Any, value: Any) -> Any:
 
 
 class _Revalued(torch.autograd.Function):
+    """Has one tensor's value, and passes its gradient to another."""
+
     @staticmethod
     def forward(ctx: Any, own: Tensor, value: Tensor) -> Tensor:
         return value.to(own).expand_as(own).clone()
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor, None]:
-        return seed, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

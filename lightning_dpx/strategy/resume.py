@@ -1,8 +1,8 @@
 """What a checkpoint needs, beyond Lightning's own, for a resumed run to match an uninterrupted one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -19,28 +19,36 @@ from lightning_dpx.data.rng import generator_of, load_state, save_state
 KEY = "dpx"
 
 
-class Ranks(Protocol):
-    """What a bookmark needs to know of the other replicas."""
+class OwnState:
+    """What a checkpoint needs from each process. The answers here are those for one device."""
 
-    def from_all_ranks(self, value: Any) -> list[Any]: ...
+    def gather_on_rank_zero(self, value: Any) -> list[Any]:
+        return [value]
 
-    def own_random_state(self) -> Any: ...
+    def own_random_state(self) -> Any:
+        """The state of the generators that only this process's replicas draw from."""
 
-    def load_own_random_state(self, saved: Any) -> None: ...
+    def load_own_random_state(self, saved: Any) -> None:
+        pass
 
 
 class ResumeState:
-    """A checkpoint at an epoch's end gets the random state, from which the next epoch follows. One inside an epoch
-    gets it only if every training loader has a state, since Lightning starts any other loader anew."""
+    """Saves and restores the loaders' positions and the random state.
 
-    def __init__(self, trainer: pl.Trainer, device: torch.device, ranks: Ranks) -> None:
+    A checkpoint at an epoch's end gets the random state, from which the next epoch follows. One inside an epoch gets it
+    only if every training loader has a state, since Lightning starts any other loader anew.
+    """
+
+    def __init__(self, trainer: pl.Trainer, device: torch.device, ranks: OwnState) -> None:
         self._trainer, self._device, self._ranks = trainer, device, ranks
         #: What is still to be restored from the checkpoint.
         self.loaded: dict[str, Any] = {}
         #: Whether a training batch is under way, so that the validation that may follow it is still to come.
-        self.in_batch = False
+        self._in_batch = False
+        #: Whether this epoch's loaders have been waiting for the checkpoint's random state.
+        self.loaders_waited = False
         #: The steps that the pass which is about to begin had already taken.
-        self.steps_done = 0
+        self._steps_done = 0
         self._epoch: int | None = None
         self._global_batch: int | None = None
         self._random_at_pass: dict[str, Any] | None = None
@@ -68,9 +76,14 @@ class ResumeState:
                 f' it, set `DPXStrategy(batch="global")` and `batch_size={before}`.'
             )
 
-    def begin_pass(self) -> None:
-        """Before the training loaders are iterated."""
+    def note_batch(self, under_way: bool) -> None:
+        self._in_batch = under_way
+
+    def begin_pass(self) -> int:
+        """Before the training loaders are iterated. Returns how many steps of this pass were taken before resuming."""
         self._random_at_pass = save_state(self._generators()) if self._stateful else None
+        steps_done, self._steps_done = self._steps_done, 0
+        return steps_done
 
     def state(self) -> dict[str, Any]:
         """Every rank makes this call."""
@@ -84,14 +97,17 @@ class ResumeState:
             state["random_at_pass"] = self._random_at_pass
         if len(state) > 2:
             state["random"] = save_state(self._generators())
-            state["validation_due"] = self.in_batch and progress.validation_is_due(trainer)
+            state["validation_due"] = self._in_batch and progress.validation_is_due(trainer)
             state["workers"] = [has_workers(_fetching(loader)) for loader in progress.all_fit_loaders(trainer)]
         if stateful:
             own = {"loaders": [loader.position() for loader in stateful], "random": self._ranks.own_random_state()}
-            state["ranks"] = self._ranks.from_all_ranks(own)
+            state["ranks"] = self._ranks.gather_on_rank_zero(own)
         return state
 
     # Restoring
+
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        self.loaded = dict(checkpoint.get(KEY, {}))
 
     def _own(self) -> dict[str, Any] | None:
         """What this rank saved, if there were as many ranks."""
@@ -135,7 +151,7 @@ class ResumeState:
                 " only for the devices that it was saved on. Resume with the same mode and number of devices, or from a"
                 " checkpoint at an epoch's end."
             )
-        self.steps_done = steps = progress.steps_done_in_epoch(self._trainer)
+        self._steps_done = steps = progress.steps_done_in_epoch(self._trainer)
         if steps and (length := progress.length_of(loader)):
             steps = (steps - 1) % length + 1  # the shorter of several loaders starts over
         loader.source.resume(steps, position.get("ran_out", False))
@@ -155,11 +171,12 @@ class ResumeState:
         if self.loaded.get("validation_due"):
             progress.start_validation_loaders(self._trainer)
 
-    def before_epoch(self) -> bool:
-        """Before the hooks that start an epoch. Says whether the loaders have been waiting for this epoch."""
+    def before_epoch(self) -> None:
+        """Before the hooks that start an epoch."""
         loaded, self._epoch = self.loaded, self._trainer.current_epoch
-        if "random" not in loaded or self._epoch < loaded.get("next_epoch", 0):
-            return False
+        self.loaders_waited = "random" in loaded and self._epoch >= loaded.get("next_epoch", 0)
+        if not self.loaders_waited:
+            return
         self._start_workers()
         if "next_epoch" in loaded:
             # If the uninterrupted run made new loaders here, it had fresh generators and began one pass for nothing.
@@ -168,7 +185,6 @@ class ResumeState:
             if reloaded and not progress.reload_is_due(self._trainer, progress.reloaded_at(self._trainer)):
                 for loader in progress.iterated_loaders(self._trainer):
                     iter(loader)
-        return True
 
     def before_pass(self) -> None:
         """Before the loaders that have been waiting are iterated. A sampler with no state draws its order anew."""

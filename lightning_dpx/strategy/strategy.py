@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
+from functools import partialmethod
 from inspect import signature
 from typing import Any, Literal, TypeVar
 
@@ -18,9 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_dpx.autograd import collectives
-from lightning_dpx.autograd.replica import current
+from lightning_dpx.autograd.replica import Replica
 from lightning_dpx.compat import trainer as inside
-from lightning_dpx.compat.strategy import Base
+from lightning_dpx.compat.strategy import BaseStrategy, ReplicaView
 from lightning_dpx.profiler.monitor import PhaseMonitor
 from lightning_dpx.strategy import resume
 from lightning_dpx.strategy.choice import Choice, choose
@@ -30,7 +32,7 @@ from lightning_dpx.strategy.options import Options
 T = TypeVar("T")
 
 
-class DPXStrategy(Base):
+class DPXStrategy(BaseStrategy):
     """Data parallelism that trains, validates, tests and predicts as one device does with the global batch.
 
     >>> trainer = pl.Trainer(devices=2, strategy=DPXStrategy())  # doctest: +SKIP
@@ -108,18 +110,9 @@ class DPXStrategy(Base):
         """ "single", "dp" or "ddp" once a Trainer has the strategy, and until then what was asked for."""
         return self._choice.mode.name if self._choice else self.options.mode
 
-    @property
-    def reason(self) -> str:
-        return self._choice.reason if self._choice else ""
-
-    @property
-    def num_replicas(self) -> int:
-        """Devices × nodes, in both modes."""
-        return len(self.parallel_devices or ()) * self.num_nodes
-
     @override
     def starts_processes(self) -> bool:
-        return self._choice is None or self._choice.mode.multiprocess
+        return self._choice is None or self._choice.mode.name == "ddp"
 
     @override
     def set_world_ranks(self) -> None:
@@ -134,8 +127,8 @@ class DPXStrategy(Base):
             rank_zero_only.rank = 0  # type: ignore[attr-defined]
 
     @override
-    def seen_from_here(self, what: str, value: T) -> T:
-        return value if self.runner is None else self.runner.seen_from_here(what, value)
+    def replica_view(self) -> ReplicaView | None:
+        return self.runner.replica_view() if self.runner else None
 
     @property
     @override
@@ -145,7 +138,7 @@ class DPXStrategy(Base):
     @property
     @override
     def global_rank(self) -> int:
-        return super().global_rank if self.starts_processes() else self.seen_from_here("rank", 0)
+        return super().global_rank if self.starts_processes() else view.rank if (view := self.replica_view()) else 0
 
     @property
     @override
@@ -155,30 +148,20 @@ class DPXStrategy(Base):
     @property
     @override
     def world_size(self) -> int:
-        return super().world_size if self.starts_processes() else self.seen_from_here("world_size", 1)
+        if self.starts_processes():
+            return super().world_size
+        return view.world_size if (view := self.replica_view()) else 1
 
     @property
     @override
     def root_device(self) -> torch.device:
-        return super().root_device if self.runner is None else current.device or self.runner.device
-
-    @property
-    def all_optimizers(self) -> list[Any]:
-        """The optimizers themselves, whichever replica asks."""
-        return super().optimizers
-
-    @property
-    @override
-    def optimizers(self) -> list[Any]:
-        return self.seen_from_here("optimizers", self.all_optimizers)
-
-    @optimizers.setter
-    def optimizers(self, optimizers: list[Any]) -> None:
-        Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+        return super().root_device if self.runner is None else self.runner.root_device()
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
-        return self.seen_from_here("schedulers", self._schedulers)
+        if (view := self.replica_view()) is None or not view.rank:
+            return self._schedulers
+        return [replace(config, scheduler=view.stand_in(config.scheduler)) for config in self._schedulers]
 
     @lr_scheduler_configs.setter
     def lr_scheduler_configs(self, configs: list[Any]) -> None:
@@ -208,7 +191,7 @@ class DPXStrategy(Base):
     def setup_environment(self) -> None:
         assert self._choice is not None and self.lightning_module is not None
         Strategy.setup_environment(self)
-        self.runner = self._choice.mode(self, self.lightning_module.trainer)
+        self.runner = self._choice.mode(self, self.lightning_module.trainer, self.options, self._choice.reason)
         self.runner.open()
 
     @override
@@ -223,7 +206,7 @@ class DPXStrategy(Base):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         if runner.fitting:
-            inside.optimizers_to_device(self)
+            self.optimizers_to_device()
         runner.start()
 
     @override
@@ -256,7 +239,7 @@ class DPXStrategy(Base):
         if self.runner and self.runner.fitting:
             # Lightning converts afterwards, which would round float64 weights on their way through a float32 module.
             self.precision_plugin.convert_module(self.runner.module)
-            self.runner.resume.loaded = dict(checkpoint.get(resume.KEY, {}))
+            self.runner.resume.load(checkpoint)
         super().load_model_state_dict(checkpoint, strict)
 
     # Steps
@@ -272,21 +255,13 @@ class DPXStrategy(Base):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._running.on_train_batch_start(batch)
 
-    @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._running.step("training_step", args, kwargs)
+    def _run_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._running.step(name, args, kwargs)
 
-    @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._running.step("validation_step", args, kwargs)
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._running.step("test_step", args, kwargs)
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._running.step("predict_step", args, kwargs)
+    training_step = partialmethod(_run_step, "training_step")
+    validation_step = partialmethod(_run_step, "validation_step")
+    test_step = partialmethod(_run_step, "test_step")
+    predict_step = partialmethod(_run_step, "predict_step")
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -296,7 +271,7 @@ class DPXStrategy(Base):
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         """Lightning runs each closure that only accumulates inside this context."""
-        with nullcontext() if self._running.passes.reduces_every_batch else super().block_backward_sync():
+        with nullcontext() if self._running.reduces_every_batch else super().block_backward_sync():
             yield
             if self._running.module.automatic_optimization:
                 self._running.end_closure(None)
@@ -313,12 +288,15 @@ class DPXStrategy(Base):
         whole = group is None or group is torch.distributed.group.WORLD
         return not self.starts_processes() or (self.runner is not None and whole)
 
+    def _replica_with_peers(self) -> Replica | None:
+        return self.runner.replica_with_peers() if self.runner else None
+
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_ours(None):
             super().barrier(*args, **kwargs)
-        elif self.runner is not None:
-            self.runner.barrier()
+        elif replica := self._replica_with_peers():
+            replica.group.barrier("`barrier`")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -330,14 +308,14 @@ class DPXStrategy(Base):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not self._is_ours(group):
             return super().reduce(tensor, group, reduce_op)
-        replica = self.runner and self.runner.peers
+        replica = self._replica_with_peers()
         return collectives.reduce(replica, tensor, reduce_op) if replica and isinstance(tensor, Tensor) else tensor
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if not self._is_ours(None):
             return super().reduce_boolean_decision(decision, all)
-        replica = self.runner and self.runner.peers
+        replica = self._replica_with_peers()
         votes = replica.group.all_gather_checked("a decision", bool(decision)) if replica else [bool(decision)]
         return False not in votes if all else True in votes
 
@@ -345,7 +323,7 @@ class DPXStrategy(Base):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._is_ours(group):
             return super().all_gather(tensor, group, sync_grads)
-        replica = self.runner and self.runner.peers
+        replica = self._replica_with_peers()
         if not replica:
-            return tensor[None] if self.runner and self.runner.in_short_batch else tensor
+            return tensor[None] if self.runner and self.runner.in_short_batch() else tensor
         return collectives.stack(replica, tensor if sync_grads else tensor.detach())

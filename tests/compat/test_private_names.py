@@ -17,8 +17,8 @@ from harness import ROOT
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from lightning_dpx.compat import combined_loader as combined
-from lightning_dpx.compat import loops, results
+from lightning_dpx.compat import combined_loader, evaluation_loops, loops, results
+from lightning_dpx.compat.patches import Patch
 
 PACKAGE = ROOT / "lightning_dpx"
 
@@ -78,7 +78,7 @@ PINS = Path(__file__).with_name("lightning_pins.json")
 
 def pinned_methods():
     methods = {place: pkgutil.resolve_name(place) for place in RELIED_ON}
-    for module in (loops, combined, results):
+    for module in (loops, evaluation_loops, combined_loader, results):
         for _, ours in inspect.getmembers(module, inspect.isclass):
             stock = next((cls for cls in ours.__mro__ if cls.__module__.startswith("lightning.")), None)
             for name in vars(ours) if ours.__module__ == module.__name__ else ():
@@ -119,7 +119,7 @@ def test_what_we_override_of_lightning_has_not_changed():
     ],
 )
 def test_a_pin_notices_a_change_of_logic_and_none_of_words(old, new, noticed):
-    source = inspect.getsource(loops._EvaluationLoop._evaluation_step)
+    source = inspect.getsource(evaluation_loops._EvaluationLoop._evaluation_step)
     assert old in source and (digest(source) != digest(source.replace(old, new))) == noticed
 
 
@@ -127,3 +127,9 @@ def test_lightning_is_capped_at_the_minor_version_that_is_pinned():
     (requirement,) = [r for r in map(Requirement, metadata.requires("lightning-dpx")) if r.name == "lightning"]
     major, minor = Version(metadata.version("lightning")).release[:2]
     assert f"{major}.{minor + 1}.0" not in requirement.specifier
+
+
+def test_every_listed_patch_is_made_and_no_other():
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "patches.py"}
+    assert set(re.findall(r"\bPatch\.([A-Z_]+)", "".join(sources.values()))) == set(Patch.__members__)
+    assert set(re.findall(r"assigned\((\w+),", "".join(sources.values()))) <= {"self", "current", "_thread"}

@@ -32,7 +32,7 @@ def test_every_type_and_layout():
         dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int64)
         tensors = [torch.arange(6, device="cuda").view(2, 3).t().to(dtype) for dtype in dtypes]
         expected = [tensor.clone() for tensor in tensors]
-        assert group.all_reduce(tensors, note="header") == ["header"]
+        assert group.all_reduce(tensors, header="header") == ["header"]
         group.broadcast_tensors(0, [*tensors, torch.ones(3, dtype=torch.bool, device="cuda")])
         torch.testing.assert_close(tensors, expected)
 
@@ -41,23 +41,23 @@ def test_every_type_and_layout():
 
 def test_buckets_leave_during_backward_and_are_timed_without_a_sync():
     def job(group):
-        def send(bucket, gradients, note, early):
-            return group.all_reduce_async(gradients, note=note, early=early)
+        def send(bucket, gradients, header, overlaps):
+            return group.all_reduce_async(gradients, header=header, overlaps=overlaps)
 
         parameters = [torch.ones(1000, device="cuda", requires_grad=True) for _ in range(6)]
         torch.autograd.set_multithreading_enabled(False)  # as in a run, since the timeline is this thread's
         active.timeline = timeline = Timeline(DeviceClock(torch.device("cuda", 0)))
         for mode in ("default", "error"):  # NCCL connects in its first call
             torch.cuda.set_sync_debug_mode(mode)
-            flight = BucketedAllReduce(group, parameters, plan(parameters, range(5, -1, -1), 8000), send)
-            flight.overlap(hooks := GradientReadyHooks())
-            sum((k * parameter).sum() for k, parameter in enumerate(parameters)).backward()
+            buckets = BucketedAllReduce(group, parameters, plan(parameters, range(5, -1, -1), 8000), send)
+            with buckets.overlapping(hooks := GradientReadyHooks()):
+                sum((k * parameter).sum() for k, parameter in enumerate(parameters)).backward()
             hooks.remove()
-            sums, _ = flight.land(None)
+            sums, _ = buckets.finish(None)
             timeline.end_step()
         torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
-        assert [len(timing.step.flights) for timing in timeline.drain()] == [2, 2]
+        assert [len(timing.step.collectives) for timing in timeline.drain()] == [2, 2]
         assert {k: total.mean().item() for k, total in sums.items()} == {k: k for k in range(6)}
 
     in_a_group_of_one(job)

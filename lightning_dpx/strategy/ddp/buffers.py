@@ -9,15 +9,18 @@ from torch import Tensor, nn
 from lightning_dpx.compat.modules import is_norm, own_buffers, shared_state
 from lightning_dpx.distributed.processes import ProcessGroup
 
-# Until a header has told of changes made by both a step and its hooks, every buffer is suspected.
+# Broadcast every buffer for this many steps, until the headers have shown which ones a step or its hooks modify.
 _SUSPECT_STEPS = 2
 
 
 class Buffers:
-    """Running statistics are left to each rank until evaluation, since training never reads them. Any other buffer is
+    """Decides which buffers to broadcast, and when.
+
+    Running statistics are left to each rank until evaluation, since training never reads them. Any other buffer is
     broadcast before each step once some rank has seen it change. On CUDA all of those are, because looking for a
     change would wait for the device and a broadcast does not. A buffer whose shape differs by rank is a cache, and is
-    left alone."""
+    left alone.
+    """
 
     def __init__(self, module: nn.Module, group: ProcessGroup, on_host: bool) -> None:
         self._module, self._group, self._on_host = module, group, on_host
@@ -28,7 +31,6 @@ class Buffers:
         self._caches: set[int] = set()
         self._shapes_unsure = True
         self._suspect_steps, self._source = _SUSPECT_STEPS, 0
-        self.after_hooks()
 
     def after_hooks(self) -> None:
         """Hooks between epochs may have edited buffers, or registered new ones, as pruning does."""
@@ -57,12 +59,12 @@ class Buffers:
     def _shapes(self) -> list[tuple[int, ...]]:
         return [(-1,) if (buffer := self._get(k)) is None else tuple(buffer.shape) for k in self._trained]
 
-    def news(self) -> tuple[list[int], int]:
+    def changes(self) -> tuple[list[int], int]:
         """For a header: the buffers that have changed for the first time, and a hash of all shapes."""
         return [k for k, copy in self._constant.items() if not _same(self._get(k), copy)], hash(tuple(self._shapes()))
 
-    def hear(self, news: Iterable[Any]) -> None:
-        changed, shapes = zip(*news)
+    def note_changes(self, ranks: Iterable[Any]) -> None:
+        changed, shapes = zip(*ranks)
         for k in set().union(*changed):
             self._constant.pop(k, None)
         self._shapes_unsure |= bool(self._caches) or len(set(shapes)) > 1

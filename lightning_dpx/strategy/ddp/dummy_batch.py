@@ -1,4 +1,4 @@
-"""A DDP rank with no samples runs its training step on filler, to stay in step. None of it may leave a trace."""
+"""A DDP rank with no samples runs its training step on a dummy batch, to stay in step. None of it may leave a trace."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import nn
 
-from lightning_dpx.compat.metrics import METRICS, Interceptor, metrics_in, state_kept
+from lightning_dpx.compat.metrics import METRICS, MetricInterceptor, metrics_in, state_kept
 from lightning_dpx.compat.modules import OWN_ATTRIBUTES, is_batch_norm, is_norm
 
 
@@ -50,6 +50,6 @@ def leaving_no_trace(trainer: pl.Trainer, sync_batchnorm: bool) -> tuple[ExitSta
                 if isinstance(mapping[key], list):
                     mapping[key].clear()
 
-    stack = Interceptor(_muted).watching(metrics_in([module, *trainer.callbacks]))  # type: ignore[attr-defined]
+    stack = MetricInterceptor(_muted).watching(metrics_in([module, *trainer.callbacks]))  # type: ignore[attr-defined]
     stack.callback(take_back)
     return stack, take_back

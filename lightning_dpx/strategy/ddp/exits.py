@@ -62,7 +62,7 @@ def tied_to_parent(rank: int) -> Iterator[None]:
                 )
                 os._exit(1)
 
-    thread = threading.Thread(target=watch, name="dpx-lifeline", daemon=True)
+    thread = threading.Thread(target=watch, name="dpx-parent-watch", daemon=True)
     thread.start()
     try:
         yield

@@ -1,9 +1,9 @@
-"""DDP: a process for each device."""
+"""A DDP rank's run."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_dpx.autograd.accumulation import Number
 from lightning_dpx.autograd.compression import COMPRESSORS
+from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import LossWeight, Replica, all_gather_weights, any_unread, weights_of
-from lightning_dpx.compat import loops
+from lightning_dpx.autograd.replica import Peers, Replica
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.distributed import calls_made, default_store
 from lightning_dpx.compat.metrics import forget_computed, metrics_in
@@ -27,82 +26,99 @@ from lightning_dpx.data.shards import Shards
 from lightning_dpx.distributed import drift
 from lightning_dpx.distributed.processes import ProcessGroup
 from lightning_dpx.strategy import metric_sync
-from lightning_dpx.strategy.ddp import exits as lifeline
+from lightning_dpx.strategy.ddp import exits, predictions
 from lightning_dpx.strategy.ddp.buffers import Buffers
 from lightning_dpx.strategy.ddp.dummy_batch import leaving_no_trace
-from lightning_dpx.strategy.ddp.predictions import collect
+from lightning_dpx.strategy.ddp.header import Headers
+from lightning_dpx.strategy.ddp.logs import ProcessLogReducer
 from lightning_dpx.strategy.ddp.stopping import Stopping
 from lightning_dpx.strategy.ddp.watchdog import Watchdog
-from lightning_dpx.strategy.logs import ProcessLogReducer
 from lightning_dpx.strategy.mode import Closure
 from lightning_dpx.strategy.replicated import Replicated, loss_of, with_value
 
 T = TypeVar("T")
 
-# Evaluation sends no headers, so the ranks confer this often to learn of SIGTERM.
-_CONFER_EVERY = 16
-
-
-class Flags(NamedTuple):
-    """What a header says of its rank. Each holds for all ranks once any has said it."""
-
-    sigterm: bool
-    requeue: bool
-    should_stop: bool
-    validation_is_due: bool
-    #: It logs step values after the step's last header.
-    logs_late: bool
-    #: Its evaluation steps make collective calls.
-    evaluation_communicates: bool
+# Evaluation has no gradients for headers to ride with, so the ranks exchange them this often to learn of SIGTERM.
+_HEADERS_EVERY = 16
 
 
 class DDP(Replicated):
-    name = "ddp"
-    multiprocess = True
-    logs: ProcessLogReducer
+    """Every rank goes through every batch's collective calls, whether or not it has samples."""
 
-    _compressor: Any = None
+    name = "ddp"
+    logs: ProcessLogReducer
     _broken = False
+
+    # Life cycle
 
     def open(self) -> None:
         with isolate_rng():  # Lightning reseeds here, which would change the shuffle from one device's
             self.strategy.setup_distributed()
-        world = ProcessGroup.of(range(dist.get_world_size()), inside.process_timeout(self.strategy))
+        world = ProcessGroup.of(range(dist.get_world_size()), self.strategy.process_timeout)
         assert world is not None
-        self.world, rank = world, world.rank
+        self.world, self.rng = world, RNGStates(self.device, world.rank)
         store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
-        self.rng = RNGStates(self.device, rank)
-        self.context = ShardContext(self.world.size, range(rank, rank + 1), self.world, self.rng)
-        self.logs = ProcessLogReducer(self.world, self.module, self.device)
-        self._compressor = self.options.compression and COMPRESSORS[self.options.compression](self.world)
-        self._buffers: Buffers | None = None
+        self.logs = ProcessLogReducer(world, self.module, self.device, self.options.loss_reduction == "sum")
+        self._compressor = COMPRESSORS[self.options.compression](world) if self.options.compression else None
+        self._buffers = Buffers(self.module, world, on_host=self.device.type == "cpu" and self.fitting)
         self._stopping = Stopping(self.trainer, world, store)
+        self._headers = Headers(self.trainer, world, self.logs, self._buffers, self.rng, self._stopping)
         self._watchdog = Watchdog(world, store, self._stopping.post_progress)
         self.cleanup.callback(self._leave_group)
-        self._batch = ExitStack()
+        #: Undoes what holds for one batch only.
+        self._batch_cleanup = ExitStack()
         self._take_back: Callable[[], None] | None = None
-        self._sigterm = self._requeue_signal = self.validation_is_due = False
-        #: Whether evaluation steps make collective calls: this rank's; any rank's.
-        self._communicates = self._anyone_communicates = False
-        #: Whether this rank has sat out an evaluation batch without telling the others.
-        self._sat_out = False
-        #: Whether some rank logs synchronized step values after the step's last header: this one; any.
-        self._logs_late = self._anyone_logs_late = False
-        self._evaluated, self._evaluation_logs, self._had_logs = 0, False, False
-        super().open()
-        self.passes.courier = self
+        #: How many batches this evaluation has had, and whether this rank has sat one out without telling the others.
+        self._evaluated, self._sat_out = 0, False
+        #: Whether some rank logs step values in evaluation; after the backward pass of the first training batch.
+        self._evaluation_logs = self._logs_late = False
+        replica = self._new_replica(peers=Peers.of(world, headers=self._headers))
+        context = ShardContext(world.size, range(world.rank, world.rank + 1), world, self.rng)
+        self._open(BackwardInterceptor(replica, self._new_reducer()), context)
         self.cleanup.callback(self.rng.switch, own=False)
-        self.cleanup.enter_context(inside.sigterm_only_noted(self.trainer, lambda: setattr(self, "_sigterm", True)))
+        self.cleanup.enter_context(inside.sigterm_only_noted(self.trainer, lambda: self._headers.set(sigterm=True)))
         if self.strategy.local_rank and isinstance(self.strategy.cluster_environment, LightningEnvironment):
-            self.cleanup.enter_context(lifeline.tied_to_parent(rank))
+            self.cleanup.enter_context(exits.tied_to_parent(world.rank))
+
+    def _new_reducer(self) -> Reducer:
+        if self.options.compression == "powersgd" and getattr(self.strategy.precision_plugin, "scaler", None):
+            raise ValueError(
+                'You set `DPXStrategy(compression="powersgd")` and `precision="16-mixed"`, but an overflow would stay'
+                ' in the error that PowerSGD carries over. Use `precision="bf16-mixed"`, or `compression="bf16"`.'
+            )
+        overlaps = self._compressor is None or self._compressor.overlaps
+        return Reducer(self.options.bucket_cap_bytes if overlaps else None, self._compressor)
+
+    def place_module(self) -> None:
+        super().place_module()
+        state = [*self._shared_parameters(), *shared_state(self.module, self.module.named_buffers())]
+        self._copy_rank_zeros(
+            state, "the start", "built modules of different shapes. Build the same module on every rank"
+        )
+
+    def _copy_rank_zeros(self, tensors: list[Tensor], purpose: str, mismatch: str) -> None:
+        if len(set(self.world.all_gather_checked(purpose, hash(tuple(tensor.shape for tensor in tensors))))) > 1:
+            raise RuntimeError(f"The ranks have {mismatch}.")
+        self.world.broadcast_tensors(0, tensors)
+
+    def start(self) -> None:
+        super().start()
+        self._hooks_transfer = inside.overrides_transfer(self.trainer)
+        self._buffers.after_hooks()
+        if self._compressor and self.fitting:
+            self._compressor.load_state_dict(self.resume.loaded.get(self.options.compression or "", []), self.device)
+
+    def fail(self, exception: BaseException) -> None:
+        if not isinstance(exception, SIGTERMException):
+            self._broken = True
+            exits.explain(exception, self.strategy.global_rank, self._watchdog.verdict())
+            exits.end_children_at_exit(self.strategy.child_processes)
 
     def _leave_group(self) -> None:
         try:
-            if self.peers:
-                self.world.where = ""
-                self.world.all_gather_checked(
-                    "the end of the run"
-                )  # so that no rank hangs up while another still reads from it
+            if self.replica_with_peers():
+                self.world.locate()
+                self.world.barrier("the end of the run")  # so that no rank hangs up while another still reads from it
         except RuntimeError as error:
             self.fail(error)
             raise
@@ -112,61 +128,24 @@ class DDP(Replicated):
                 group.disconnect(shared_too=False)  # or destroying it would wait for its unfinished calls
             self.world.close()
 
-    def _make_replica(self) -> Replica:
-        replica = Replica(self.device, self.world)
-        replica.module = self.module
-        return replica
+    def settings(self) -> dict[str, Any]:
+        can_compress = self.sees_communication and not (self._compressor or self._second_order)
+        return {**super().settings(), "can_compress": can_compress}
 
-    def _make_reducer(self) -> Reducer:
-        if not self._compressor:
-            return Reducer(self.world, self.options.bucket_cap_bytes)
-        if self.options.compression == "powersgd" and getattr(self.strategy.precision_plugin, "scaler", None):
-            raise ValueError(
-                'You set `DPXStrategy(compression="powersgd")` and `precision="16-mixed"`, but an overflow would stay'
-                ' in the error that PowerSGD carries over. Use `precision="bf16-mixed"`, or `compression="bf16"`.'
-            )
-        cap = self.options.bucket_cap_bytes if self._compressor.overlaps else None
-        return Reducer(self.world, cap, self._compressor)
-
-    def _shared_parameters(self) -> list[Tensor]:
-        return shared_state(self.module, self.module.named_parameters())
-
-    def _parameters(self) -> list[Tensor]:
-        own = set(self.module.parameters()) - set(self._shared_parameters())
-        return [parameter for parameter in super()._parameters() if parameter not in own]
-
-    def place_module(self) -> None:
-        super().place_module()
-        state = [*self._shared_parameters(), *shared_state(self.module, self.module.named_buffers())]
-        if len(set(self.world.all_gather_checked("the start", hash(tuple(tensor.shape for tensor in state))))) > 1:
-            raise RuntimeError("The ranks have built modules of different shapes. Build the same module on every rank.")
-        self.world.broadcast_tensors(0, state)
-
-    def start(self) -> None:
-        super().start()
-        self._hooks_transfer = inside.overrides_transfer(self.trainer)
-        self._buffers = Buffers(self.module, self.world, on_host=self.device.type == "cpu" and self.fitting)
-        if self._compressor and self.fitting:
-            self._compressor.load_state_dict(self.resume.loaded.get(self.options.compression or "", []), self.device)
-
-    def fail(self, exception: BaseException) -> None:
-        if not isinstance(exception, SIGTERMException):
-            self._broken = True
-            lifeline.explain(exception, self.strategy.global_rank, self._watchdog.verdict())
-            lifeline.end_children_at_exit(inside.child_processes(self.strategy))
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         with self.rng.using(own=False):
             state = super().state_dict()
-        if self._compressor and self.peers:
+        if self._compressor and self.replica_with_peers():
             state[self.options.compression or ""] = self._compressor.state_dict()
         return state
 
-    def from_all_ranks(self, value: Any) -> list[Any]:
-        """On rank 0, which writes the checkpoint. A rank that has lost its peers has only its own."""
-        if self.peers is None:
+    def gather_on_rank_zero(self, value: Any) -> list[Any]:
+        """A rank that has lost its peers has only its own."""
+        if self.replica_with_peers() is None:
             return [value]
-        self.world.all_gather_checked("`save_checkpoint`")
+        self.world.barrier("`save_checkpoint`")
         if self.world.rank:
             self.world.send(value, 0)
         return [value, *(self.world.receive(rank) for rank in range(1, self.world.size) if not self.world.rank)]
@@ -179,161 +158,143 @@ class DDP(Replicated):
             self.rng.load_own_state(saved)
 
     def _note_requeue_signal(self) -> None:
-        self._requeue_signal = True
+        self._headers.set(requeue=True)
 
-    def requeue_if_asked(self) -> None:
-        if self.requeue_asked:
-            super().requeue_if_asked()
-            self._requeue_signal = False  # SLURM signals every rank, and they have now answered for all
+    def between_steps(self) -> None:
+        if self._headers.agreed.requeue:
+            inside.requeue(self.trainer)
+            self._headers.clear("requeue")  # SLURM signals every rank, and they have now answered for all
 
-    # What rides in a header
+    # Parameters
 
-    def pack(self) -> Any:
-        assert self._buffers is not None
-        changed = self._buffers.news() if self.trainer.training else None
-        flags = Flags(
-            self._sigterm,
-            self._requeue_signal,
-            self._stopping.wanted,
-            self.trainer.training and inside.validation_time_has_come(self.trainer),
-            self._logs_late,
-            self._communicates,
-        )
-        return self.logs.pack(), changed, self.rng.shared_checksum(), tuple(flags)
+    def _shared_parameters(self) -> list[Tensor]:
+        return shared_state(self.module, self.module.named_parameters())
 
-    def unpack(self, parcels: list[Any], weights: Sequence[Number]) -> None:
-        assert self._buffers is not None
-        logs, changed, checksums, flags = zip(*parcels)
-        anyone = Flags(*map(any, zip(*flags)))
-        self._had_logs = self.logs.unpack(loops.active_results(self.trainer), list(logs), weights, self.passes.summed)
-        if self.trainer.training:
-            self._buffers.hear(changed)
-        self._anyone_logs_late |= anyone.logs_late
-        self._anyone_communicates |= anyone.evaluation_communicates
-        self.requeue_asked |= anyone.requeue
-        self.validation_is_due = anyone.validation_is_due
-        if len(set(checksums)) > 1:
-            self.rng.realign(lambda states: self.world.broadcast_tensors(0, states))
-        if anyone.should_stop:
-            self._stopping.agree()
-        if anyone.sigterm:
-            inside.agree_on_sigterm(self.trainer)
+    def _parameters(self) -> list[Tensor]:
+        own = set(self.module.parameters()) - set(self._shared_parameters())
+        return [parameter for parameter in super()._parameters() if parameter not in own]
 
-    def _confer(self, doing: str) -> None:
-        """A header with no gradients."""
-        said, parcels = zip(*self.world.all_gather_checked(doing, (tuple(self.replica.claim), self.pack())))
-        uniform = len({items is None for _, items in said}) == 1
-        claims = [LossWeight(samples, items if uniform else None) for samples, items in said]
-        weights: Sequence[Number] = weights_of(claims, self.passes.summed)
-        if any_unread(claims):
-            weights = all_gather_weights(self.replica, self.world, claims[self.world.rank]).unbind()
-        self.unpack(list(parcels), weights)
+    def _track(self, parameters: list[Tensor]) -> None:
+        known = set(self.interceptor.parameters)
+        if known and self.fitting and (new := [parameter for parameter in parameters if parameter not in known]):
+            mismatch = "made new parameters of different shapes. Base that on a value from `lightning_dpx.gather`"
+            self._copy_rank_zeros(new, "new parameters", mismatch)
+        super()._track(parameters)
+
+    def _check_weights(self) -> None:
+        if not self.strategy.averages_models:
+            drift.check(self.world, self.interceptor.parameters, "weights", self.strategy.all_optimizers)
 
     # Batches
 
-    def begin_epoch(self) -> None:
-        super().begin_epoch()
-        self.rng.reseed(self.trainer.current_epoch)
-        assert self._buffers is not None
-        self._buffers.after_hooks()
-
-    def _take(self, shards: Shards) -> None:
+    def _settled(self, shards: Shards) -> Shards:
         """A shard of evaluation that has come out as None is sat out. The others need to know of that only if their
         steps make collective calls, and telling them would have every batch wait for the slowest rank."""
-        super()._take(shards)
-        stage, number = inside.batch_in_progress(self.trainer)
-        self.world.where = f" in {stage} batch {number}"
+        self.world.locate(" in {} batch {}".format(*inside.batch_in_progress(self.trainer)))
         if not shards.counts_are_planned:
-            return
-        empty = bool(self.batches) and self.batches[0] is None
-        self.batches = [] if empty else self.batches
-        if self._anyone_communicates or not self._evaluated:
-            self.counts = tuple(
-                self.world.all_gather_checked("the next batch", 0 if empty else self.counts[self.world.rank])
-            )
+            return shards
+        empty, counts = bool(shards.batches) and shards.batches[0] is None, list(shards.counts)
+        if self._headers.agreed.evaluation_communicates or not self._evaluated:
+            counts = self.world.all_gather_checked("the next batch", 0 if empty else counts[self.world.rank])
         else:
             self._sat_out |= empty
+        return Shards(counts, [] if empty else shards.batches)
 
-    def begin_batch(self, tree: Any) -> list[Any]:
-        assert self._buffers is not None
-        batches = super().begin_batch(tree)
-        self.logs.samples = self.counts[self.world.rank]
-        self.rng.switch(own=self._hooks_transfer or not self.trainer.training)
+    def begin_batch(self, fetched: Any) -> list[Any]:
+        shards, training = super().begin_batch(fetched), self.trainer.training
+        counts = self.batch.counts
+        self.logs.stand_for(counts[self.world.rank])
+        self.rng.switch(own=self._hooks_transfer or not training)
         self._follow_parameters()
-        if all(self.counts) or not any(self.counts):
-            self.replica.counts = self.counts if any(self.counts) else self.replica.counts
-        elif self.trainer.training:
-            self.replica.counts = self.counts
-            if self.replica.filler:
-                muted, self._take_back = leaving_no_trace(self.trainer, inside.wants_sync_batchnorm(self.strategy))
-                self._batch.enter_context(muted)
-        else:
+        if not any(counts):
+            return shards
+        if not training and not all(counts):
             self._leave_out_empty_ranks()
-        if self.trainer.training and any(self.counts):
-            self.passes.all_counts = self.counts
-            if self.options.ddp.get("broadcast_buffers", True):
-                self._buffers.before_step(self.counts)
-        return batches
+            return shards
+        self._batch_cleanup.enter_context(self.replica.among(Peers.of(self.world, counts, headers=self._headers)))
+        if not self.replica.samples:
+            muted, self._take_back = leaving_no_trace(self.trainer, self.strategy.syncs_batchnorm)
+            self._batch_cleanup.enter_context(muted)
+        if training and self.options.ddp.get("broadcast_buffers", True):
+            self._buffers.before_step(counts)
+        return shards
 
     def _leave_out_empty_ranks(self) -> None:
         """A rank with no samples sits an evaluation batch out, and the others' collective calls go on without it."""
-        metrics = self._metrics()
-        self._batch.callback(forget_computed, metrics)
-        self._batch.callback(metric_sync.align_windows, self.world, metrics)
-        if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(self.counts) if samples)):
-            self.replica.group = self.passes.reducer.group = group
-            self.replica.counts = tuple(filter(None, self.counts))
-            self.passes.courier = None
-            self._batch.enter_context(group.as_default())
+        metrics, counts = self._metrics(), self.batch.counts
+        self._batch_cleanup.callback(forget_computed, metrics)
+        self._batch_cleanup.callback(metric_sync.align_windows, self.world, metrics)
+        if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(counts) if samples)):
+            self._batch_cleanup.enter_context(self.replica.among(Peers.of(group, tuple(filter(None, counts)))))
+            self._batch_cleanup.enter_context(group.as_default())
 
     def _metrics(self) -> list[Any]:
         return metrics_in([self.module, *self.trainer.callbacks])  # type: ignore[attr-defined]
 
     def sit_out(self, name: str) -> None:
-        self._begin_step(name, [self.passes])
+        self._begin_step(name, [self.interceptor])
 
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and not self.replica.stepping:
             self.rng.switch(own=False)
 
-    def _track(self, parameters: list[Tensor]) -> None:
-        """Parameters that are new get rank 0's values."""
-        known = set(self.passes.parameters)
-        if known and self.fitting and (new := [parameter for parameter in parameters if parameter not in known]):
-            if (
-                len(
-                    set(
-                        self.world.all_gather_checked(
-                            "new parameters", hash(tuple(parameter.shape for parameter in new))
-                        )
-                    )
-                )
-                > 1
-            ):
-                raise RuntimeError(
-                    "The ranks have made new parameters of different shapes. Base such a change on a value from"
-                    " `lightning_dpx.gather`, so that it is the same on every rank."
-                )
-            self.world.broadcast_tensors(0, new)
-        super()._track(parameters)
+    def settle_batch(self) -> None:
+        headers = self._headers
+        if not self.trainer.training:
+            if self._evaluation_logs or self._evaluated % _HEADERS_EVERY == 0:
+                headers.exchange("the end of a batch", self.replica)
+                self._evaluation_logs |= headers.had_logs
+            self.logs.drop_unsent()
+            self._evaluated += 1
+            return
+        if self._logs_late or headers.agreed.logs_late or self._training_batches == 1:
+            headers.exchange("the end of a batch", self.replica)
+            self._logs_late |= headers.had_logs
+        if self.logs.drop_unsent():
+            headers.set(logs_late=True)
+        if drift.is_due(self._training_batches):
+            self._check_weights()
+
+    def end_batch(self) -> None:
+        self._batch_cleanup.close()
+        self._take_back = None
+        self.replica.set_items(None)
+        if self.trainer.training:
+            self.rng.switch(own=False)
+        super().end_batch()
+
+    # Steps. They draw from the rank's own random state, and the optimizer from the shared one.
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.rng.switch(own=True)
         if name == "training_step":
             # A graph that has been split cannot be differentiated twice.
-            with nullcontext() if self.second_order else self.passes.reducer.splitting_compiled_graphs():
+            with nullcontext() if self._second_order else self.interceptor.reducer.splitting_compiled_graphs():
                 output = super().step(name, args, kwargs)
-            return output if self.passes.automatic else self.with_global_loss(output)
+            return output if self._step.automatic else self.with_global_loss(output)
         group = self.replica.group
         assert isinstance(group, ProcessGroup)
         before = group.log.count, calls_made(group.tensors)
-        output = super().step(name, args, kwargs)
-        self._communicates |= before != (group.log.count, calls_made(group.tensors))
-        return output
+        self.batch.outputs.append(super().step(name, args, kwargs))
+        if before != (group.log.count, calls_made(group.tensors)):
+            self._headers.set(evaluation_communicates=True)
+        return self.batch.outputs[0]
 
-    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        self._follow_parameters()
-        return super().backward(loss, optimizer, args, kwargs)
+    def _end_step(self, output: Any) -> None:
+        loss = loss_of(output)
+        if self._step.automatic:
+            self.logs.offer_loss(None if loss is None else loss.detach() / self._step.window_size)
+        elif self._step.training:
+            self.interceptor.require_same_outcome()
+            self.logs.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
+            self._headers.exchange("the end of its step", self.replica)
+            self._leave_step()
+        super()._end_step(output)
+
+    def _leave_step(self) -> None:
+        self.rng.switch(own=False)
+        if self._take_back:
+            self._take_back()
 
     def with_global_loss(self, output: Any) -> Any:
         own, loss = loss_of(output), self.logs.loss
@@ -342,42 +303,17 @@ class DDP(Replicated):
         loss = loss if own is None else loss.to(own).reshape(own.shape)
         return loss if isinstance(output, Tensor) else {**(output if isinstance(output, Mapping) else {}), "loss": loss}
 
-    def end_batch(self) -> None:
-        self._batch.close()
-        self._take_back = None
-        self.replica.group = self.passes.reducer.group = self.world
-        self.replica.counts, self.replica.items = (1,) * self.world.size, None
-        self.passes.courier = self
-        if self.trainer.training:
-            self.rng.switch(own=False)
-        super().end_batch()
-
-    def _end_step(self, name: str, output: Any) -> None:
-        if name != "training_step":
-            self.outputs = [output]
-        elif self.passes.automatic:
-            loss = loss_of(output)
-            self.logs.offer_loss(None if loss is None else loss.detach() / self.passes.window_size)
-        else:
-            self.passes.require_same_outcome()
-            loss = loss_of(output)
-            self.logs.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
-            self._confer("the end of its step")
-            self._leave_step()
-        super()._end_step(name, output)
-
-    def _leave_step(self) -> None:
-        self.rng.switch(own=False)
-        if self._take_back:
-            self._take_back()
+    def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        self._follow_parameters()
+        return super().backward(loss, optimizer, args, kwargs)
 
     def end_closure(self, loss: Any) -> Any:
         super().end_closure(loss)
-        if self.passes.automatic:
+        if self._step.automatic:
             self._leave_step()
             return self.logs.loss
         self.logs.offer_loss(None if loss is None else torch.as_tensor(loss, device=self.device))
-        self._confer("the end of the optimizer's closure")
+        self._headers.exchange("the end of the optimizer's closure", self.replica)
         self.rng.switch(own=False)
         return with_value(loss, self.logs.loss)
 
@@ -391,65 +327,52 @@ class DDP(Replicated):
         self.rng.switch(own=True)
         return super()._run_closure(closure)
 
-    def settle_batch(self, results: Any) -> None:
-        if not self.trainer.training:
-            if self._evaluation_logs or self._evaluated % _CONFER_EVERY == 0:
-                self._confer("the end of a batch")
-                self._evaluation_logs |= self._had_logs
-            self.logs.drop_unsent()
-            self._evaluated += 1
-            return
-        if self._anyone_logs_late or self._training_batches == 1:
-            self._confer("the end of a batch")
-            self._anyone_logs_late |= self._had_logs
-        self._logs_late |= self.logs.drop_unsent()
-        if drift.is_due(self._training_batches):
-            self._check_weights()
+    # Epochs
 
-    def _check_weights(self) -> None:
-        if not inside.averages_models(self.strategy):
-            drift.check(self.world, self.passes.parameters, "weights", self.strategy.all_optimizers)
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self.rng.reseed(self.trainer.current_epoch)
+        self._buffers.after_hooks()
+
+    def validation_is_due(self) -> bool:
+        return self._headers.agreed.validation_is_due
 
     def settle_stopping(self) -> None:
         self._stopping.settle()
 
     def skip_rest_of_epoch(self) -> None:
-        self.world.all_gather_checked("the end of the epoch, since `on_train_batch_start` returned -1")
+        self.world.barrier("the end of the epoch, since `on_train_batch_start` returned -1")
 
     def end_epoch(self) -> None:
-        self.world.where = ""
-        self._confer("the end of an epoch's training")
+        self.world.locate()
+        self._headers.exchange("the end of an epoch's training", self.replica)
         self._check_weights()
 
     def end_training(self) -> None:
-        assert self._buffers is not None
         self._buffers.after_training(share=self.options.ddp.get("broadcast_buffers", True))
 
     def begin_evaluation(self) -> None:
-        assert self._buffers is not None
         self._evaluated = 0
         self._buffers.before_evaluation()
 
     def end_evaluation(self) -> None:
         self.rng.switch(own=False)
-        self.world.where, self.validation_is_due = "", False
+        self.world.locate()
+        self._headers.clear("validation_is_due")
         if any(self.world.all_gather_checked("the end of an evaluation", self._sat_out)):
             forget_computed(self._metrics())
         self._sat_out = False
 
-    def collect(self, predictions: list[Any], holders: list[int | None]) -> list[Any]:
-        own = [number for number, rank in enumerate(holders) if rank is None]
-        empty = set().union(*self.world.all_gather_checked("the end of prediction", own))
-        return collect(self.world, predictions, [rank or 0 for k, rank in enumerate(holders) if k not in empty])
+    def collect(self, own: list[Any], holders: list[int | None]) -> list[Any]:
+        return predictions.collect(self.world, own, holders)
 
-    # The strategy's view of other replicas
+    # What the strategy shows
 
-    @property
-    def peers(self) -> Replica | None:
+    def replica_with_peers(self) -> Replica | None:
         """None after a failure, since a callback that saves a checkpoint then would wait for the others forever."""
         failed = self._broken or (self.trainer.interrupted and not self.trainer.received_sigterm)
         return None if failed or self.replica.group.size == 1 else self.replica
 
     def broadcast(self, value: T, source: int) -> T:
-        group = self.peers and self.replica.group
+        group = self.replica_with_peers() and self.replica.group
         return group.broadcast_object(value, source) if isinstance(group, ProcessGroup) else value

@@ -1,6 +1,6 @@
 """DDP through torch's `DistributedDataParallel`, with an error for what that would get wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,9 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import LossWeight, Replica
-from lightning_dpx.compat import trainer as inside
+from lightning_dpx.autograd.replica import Peers
+from lightning_dpx.autograd.weights import LossWeight
 from lightning_dpx.compat.autograd import EngineCall
-from lightning_dpx.distributed.group import Group
 from lightning_dpx.profiler.timeline import count
 from lightning_dpx.strategy.ddp.mode import DDP
 
@@ -25,40 +24,39 @@ class _TorchReducer(Reducer):
 
     reduces_by_itself = False
 
-    def __init__(self, group: Group, replica: Replica) -> None:
-        super().__init__(group)
-        self._replica = replica
-        self.seed_factor = float(group.size)
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.loss_factor = float(ranks)
 
     @property
     def has_forecast(self) -> bool:
         return True
 
-    def vet(self, claims: list[LossWeight], call: EngineCall) -> None:
-        passes = self._replica.passes
-        assert passes is not None
+    def vet(self, call: EngineCall, weights: list[LossWeight], counts: Sequence[int], via_lightning: bool) -> None:
         if not call.accumulate_grad:
             return
-        if any(samples and not claim.samples for claim, samples in zip(claims, self._replica.counts)):
+        if any(samples and not weight.samples for weight, samples in zip(weights, counts)):
             raise _refusal("a `training_step` that returns None")
-        if any(claim.items is not None for claim in claims):
+        if any(weight.items is not None for weight in weights):
             raise _refusal("`loss_weight`")
         if call.create_graph or call.inputs:
             raise _refusal("`backward` with `create_graph` or `inputs`")
-        if not passes.via_lightning:
+        if not via_lightning:
             raise _refusal("a plain `loss.backward()` in place of `self.manual_backward(loss)`")
 
-    def reduce(
-        self, backward: Callable[[], Any], orders: list[tuple[int, ...]], *, recurring: bool, overlap: bool, note: Any
-    ) -> tuple[dict[int, Tensor], list[Any]]:
+    def reduce(self, peers: Peers, backward: Callable[[], object], *args: Any, **kwargs: Any) -> Any:
         backward()
         count(sent_bytes=sum(p.nbytes for p in self.parameters if p.requires_grad))
         return {}, []
 
 
 class TorchDDP(DDP):
-    def _make_reducer(self) -> Reducer:
-        return _TorchReducer(self.world, self.replica)
+    """DDP with `reducer="torch"`."""
+
+    sees_communication = False
+
+    def _new_reducer(self) -> Reducer:
+        return _TorchReducer(self.world.size)
 
     def place_module(self) -> None:
         super().place_module()
@@ -76,7 +74,7 @@ class TorchDDP(DDP):
     def start(self) -> None:
         super().start()
         if self.fitting:
-            inside.start_model_averaging(self.strategy)
+            self.strategy.start_model_averaging()
 
     def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name != "training_step":

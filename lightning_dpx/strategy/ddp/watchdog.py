@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_dpx.compat.distributed import collective_in_progress
-from lightning_dpx.distributed.call_log import FOREIGN, Call, CallLog, doings_at, first_conflict
+from lightning_dpx.distributed.call_log import FOREIGN, Call, CallLog, first_conflict, purposes_at
 from lightning_dpx.distributed.group import DivergedError
 from lightning_dpx.distributed.processes import ProcessGroup
 
@@ -82,6 +82,6 @@ class Watchdog:
         for ranks, own in logs.items():
             theirs = self._posted(ranks[(ranks.index(rank) + 1) % len(ranks)]).get(ranks)
             if theirs is not None and (number := first_conflict(own, theirs)) is not None:
-                everyone = {member: log for member in ranks if (log := self._posted(member).get(ranks))}
-                self._store.compare_set("verdict", "", str(DivergedError.at(doings_at(everyone, number))))
+                everyone = {rank: log for rank in ranks if (log := self._posted(rank).get(ranks))}
+                self._store.compare_set("verdict", "", str(DivergedError.at(purposes_at(everyone, number))))
         self.verdict()

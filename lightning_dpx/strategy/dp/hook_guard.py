@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_dpx.autograd.all_reduce import fingerprint, walk_graph
+from lightning_dpx.autograd.graph import walk_graph
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.replica import current
-from lightning_dpx.compat.autograd import EngineCall, inside_torch_func, outside_torch_func
-from lightning_dpx.compat.patches import replaced
+from lightning_dpx.compat.autograd import EngineCall, inside_torch_func, outside_torch_func, version
 from lightning_dpx.compat.results import Entry
-from lightning_dpx.nested import tensors_in
+from lightning_dpx.distributed.drift import checksums
+from lightning_dpx.nested import leaves, tensors_in
 
 #: The hooks that run between the clearing of the gradients and the update.
 HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
@@ -24,19 +24,19 @@ _READING = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__in
 
 
 @contextmanager
-def watching(passes: BackwardInterceptor, hook: str) -> Iterator[None]:
+def watching(interceptor: BackwardInterceptor, hook: str) -> Iterator[None]:
     """A hook may edit the gradients or take derivatives for the parameters, but do both only under `local()`."""
-    gradients = [parameter.grad for parameter in passes.parameters]  # a hook that clears them may put them back
+    gradients = [parameter.grad for parameter in interceptor.parameters]  # a hook that clears them may put them back
     before: str | None = None
 
     def note(call: EngineCall) -> None:
         nonlocal before
-        if before is None and reaches_parameters(passes, call):
-            before = _imprint(gradients)
+        if before is None and (inside_torch_func() or interceptor.may_reach_parameters(walk_graph(call.outputs))):
+            before = _checksums(gradients)
 
-    with replaced(passes, "inspect_hook", note):
+    with interceptor.observed_by(note):
         yield
-    if before is not None and before != _imprint(parameter.grad for parameter in passes.parameters):
+    if before is not None and before != _checksums(parameter.grad for parameter in interceptor.parameters):
         raise RuntimeError(
             f"`{hook}` differentiates the model and changes the gradients, but in DP a hook runs once and sees one"
             " shard. Make a pass over the batch in `training_step`, under manual optimization. Put any other, such as"
@@ -44,16 +44,25 @@ def watching(passes: BackwardInterceptor, hook: str) -> Iterator[None]:
         )
 
 
-def _imprint(gradients: Iterable[Tensor | None]) -> str:
+def _checksums(gradients: Iterable[Tensor | None]) -> str:
     """As text, so that an overflow's NaN equals itself."""
     with outside_torch_func():
-        values = [g.coalesce().values() if g.is_sparse else g for g in gradients if g is not None]
-        return repr(fingerprint(values)) if values else ""
+        return repr(checksums(gradients))
 
 
-def reaches_parameters(passes: BackwardInterceptor, call: EngineCall) -> bool:
-    seen = walk_graph(call.outputs)
-    return seen.hidden or inside_torch_func() or any(passes.position(leaf) is not None for leaf in seen.leaves)
+class BatchWatch:
+    """Notices an edit of a batch."""
+
+    def __init__(self, batch: Any) -> None:
+        self._parts = list(leaves(batch))  # kept alive, so that their ids stay theirs
+        self._state = [(id(part), version(part) if isinstance(part, Tensor) else 0) for part in self._parts]
+
+    def require_unchanged(self, batch: Any) -> None:
+        if self._state != BatchWatch(batch)._state:  # noqa: SLF001
+            raise RuntimeError(
+                "`on_train_batch_start` edited the batch, but in DP it sees only the first replica's shard. Make the"
+                " edit in `on_after_batch_transfer`, which runs for every shard."
+            )
 
 
 class ShardTracker(TorchFunctionMode):
@@ -77,11 +86,7 @@ class ShardTracker(TorchFunctionMode):
         return result
 
     def vet(self, entry: Entry) -> None:
-        if (
-            entry.rank_zero_only
-            or (current.replica and current.replica.local_depth)
-            or not isinstance(entry.value, Tensor)
-        ):
+        if entry.rank_zero_only or current.local_depth or not isinstance(entry.value, Tensor):
             return
         if self._was_read or id(entry.value) in self._derived:
             raise RuntimeError(

@@ -17,6 +17,8 @@ _ABSENT = object()
 
 
 class DictLink(Link):
+    """What a step assigns stays the replica's own, until the original's entry is assigned outside a step."""
+
     def __init__(self, source: Any, twin: Any, name: Any, role: str = "", owner: type | None = None) -> None:
         """`role` is "attributes" for the `__dict__` of an object of the class `owner`, the name of one of
         `nn.Module`'s own dicts, or "" for a dict of the user's."""
@@ -186,6 +188,8 @@ class RecordingDeque(deque[Any]):
 
 
 class DequeLink(ListLink):
+    """As for a list."""
+
     def _set_twin(self, items: list[Any]) -> None:
         self.twin.clear()
         deque.extend(self.twin, items)

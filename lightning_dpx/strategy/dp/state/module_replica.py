@@ -63,8 +63,7 @@ class ModuleReplica:
     ) -> None:
         """An object that `stand_in` returns something for is replaced by that."""
         self._root_device, self.device, self._stand_in = root_device, device, stand_in
-        #: What the latest step has written that may be a result and stays on this replica, and whether it surely is.
-        self.dropped: dict[str, bool] = {}
+        self._dropped: dict[str, bool] = {}
         self._links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self._roots: list[Link] = []
         #: Dicts that have never changed are checked together, in one sweep. All else is checked link by link.
@@ -217,7 +216,7 @@ class ModuleReplica:
         return moved(value, self._root_device, self.device)
 
     def note_dropped(self, name: Any, *, certain: bool = False) -> None:
-        self.dropped[name] = certain
+        self._dropped[name] = certain
 
     def wholes(self) -> list[tuple[nn.Module, nn.Module]]:
         return [(link.source, link.twin) for link in self._hot if isinstance(link, WholeLink)]
@@ -245,13 +244,17 @@ class ModuleReplica:
                     self._weights = None
                 link.follow(self)
 
-    def collect(self) -> None:
-        """After a step: append to the original's lists what it has appended to this replica's."""
+    def collect(self) -> dict[str, bool]:
+        """After a step: append to the original's lists what it has appended to this replica's.
+
+        Returns the names of what else it has written that may be a result, each with whether it surely is one.
+        """
         if not (alike(_values(self._twins), self._given) and alike(_items(self._sources), self._seen)):
             self._thaw()
-        self.dropped = {}
+        self._dropped = {}
         for link in list(self._hot):
             link.settle(self)
+        return self._dropped
 
     def _weight_links(self) -> list[WeightLink]:
         if self._weights is None:

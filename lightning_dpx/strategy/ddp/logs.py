@@ -1,93 +1,14 @@
-"""Making what replicas log add up to what one device would."""
+"""Logged values in DDP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.replica import current
-from lightning_dpx.compat.results import Entry, Results
+from lightning_dpx.autograd.weights import Number, reduce_values
+from lightning_dpx.compat.results import Entry, LogReducer, Results
 from lightning_dpx.distributed.group import Group
-
-
-def combine(reduction: str, values: Sequence[Any], weights: Sequence[Any]) -> Any:
-    """Reduce numbers, or tensors on one device. A value without weight is left out, even if it is NaN."""
-    if isinstance(weights[0], Tensor):  # `loss_weight`'s, which must stay on the device
-        return sum(torch.where(w > 0, _widened(value) * w, 0) for value, w in zip(values, weights)) / sum(weights)
-    pairs = [(value, weight) for value, weight in zip(values, weights) if weight] or [(values[0], 1.0)]
-    if len(pairs) == 1:
-        return pairs[0][0]
-    if reduction == "mean":
-        total = sum(weight for _, weight in pairs)
-        return sum(_widened(value) * weight for value, weight in pairs) / total
-    if reduction == "sum":
-        return sum(_widened(value) for value, _ in pairs)
-    kept = [value for value, _ in pairs]
-    if isinstance(kept[0], Tensor):
-        return getattr(torch.stack(kept), reduction)()
-    return max(kept) if reduction == "max" else min(kept)
-
-
-def _widened(value: Any) -> Any:
-    return value.to(torch.promote_types(value.dtype, torch.float32)) if isinstance(value, Tensor) else value
-
-
-class LogReducer:
-    spans_processes = False
-
-    def __init__(self) -> None:
-        #: The samples that a value logged now stands for, or None outside a batch.
-        self.samples: int | None = None
-
-    def log(self, results: Results, entry: Entry) -> None:
-        raise NotImplementedError
-
-    def settle_epoch(self, results: Results) -> None:
-        """Make the epoch-level values the same everywhere."""
-
-    def _weighed(self, entry: Entry, samples: int | None) -> Entry:
-        return entry if entry.batch_size is not None else entry._replace(batch_size=1 if samples is None else samples)
-
-
-class ThreadLogReducer(LogReducer):
-    """Keeps what each of DP's replicas logs during a step, and logs it once afterwards."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._kept: list[list[tuple[Results, Entry]]] = []
-        #: Raises if a hook must not log this.
-        self.vet: Callable[[Entry], None] = lambda entry: None
-
-    def open(self, replicas: int) -> None:
-        self._kept = [[] for _ in range(replicas)]
-
-    def log(self, results: Results, entry: Entry) -> None:
-        replica = current.replica
-        if self._kept and replica is not None and replica.has_peers:
-            rank = replica.group.rank
-            self._kept[rank].append((results, self._weighed(entry, replica.counts[rank])))
-        else:
-            self.vet(entry)
-            results.store(self._weighed(entry, self.samples))
-
-    def close(self, module: torch.nn.Module, device: torch.device) -> None:
-        calls: dict[tuple[str, str, int], list[tuple[Results, Entry]]] = {}
-        kept, self._kept = self._kept, []
-        for entries in kept:
-            repeats: dict[tuple[str, str], int] = {}
-            for results, entry in entries:
-                repeat = repeats[entry[:2]] = repeats.get(entry[:2], -1) + 1
-                calls.setdefault((*entry[:2], repeat), []).append((results, entry))
-        for call in calls.values():
-            results, first = call[0]
-            if not isinstance(first.value, Tensor):
-                results.store(first._replace(value=module.get_submodule(first.options["metric_attribute"])))
-                continue
-            weights = [float(entry.batch_size or 0) for _, entry in call]
-            home = device if any(entry.value.is_cuda for _, entry in call) else first.value.device
-            value = combine(first.reduction, [entry.value.to(home) for _, entry in call], weights)
-            results.store(first._replace(value=value, batch_size=sum(entry.batch_size or 0 for _, entry in call)))
 
 
 class ProcessLogReducer(LogReducer):
@@ -96,9 +17,8 @@ class ProcessLogReducer(LogReducer):
 
     spans_processes = True
 
-    def __init__(self, group: Group, module: torch.nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self._group, self._module, self._device = group, module, device
+    def __init__(self, group: Group, module: torch.nn.Module, device: torch.device, summed: bool) -> None:
+        self._group, self._module, self._device, self._summed = group, module, device, summed
         #: For each key: its entry, and whether its value covers all ranks rather than being rank 0's.
         self._entries: dict[str, tuple[Any, bool]] = {}
         self._unsent: dict[str | None, tuple[Tensor, float]] = {}
@@ -111,7 +31,7 @@ class ProcessLogReducer(LogReducer):
 
     def log(self, results: Results, entry: Entry) -> None:
         is_number = isinstance(entry.value, Tensor)
-        entry = self._weighed(entry, self.samples)
+        entry = entry.weighed(self.samples)
         if is_number and (self.samples == 0 or entry.batch_size == 0):
             return
         key = results.store(entry)
@@ -142,22 +62,24 @@ class ProcessLogReducer(LogReducer):
             for key, (value, weight) in self._sent.items()
         ]
 
-    def unpack(self, results: Results, parcels: list[Any], loss_weights: Sequence[Any], summed: bool) -> bool:
-        """Set the step values from all ranks' parcels, and say whether there were any."""
+    def unpack(self, results: Results, headers: Sequence[Any], loss_weights: Sequence[Number]) -> bool:
+        """Set the step values from all ranks' headers, and say whether there were any."""
         table: dict[str | None, dict[int, tuple[Any, Any]]] = {}
-        for rank, parcel in enumerate(parcels):
-            for name, value, weight in parcel:
+        for rank, header in enumerate(headers):
+            for name, value, weight in header:
                 if isinstance(name, tuple) and name[0] not in self._numbers:
                     self._numbers[name[0]] = len(self._labels)
                     self._labels.append(name)
                 key = name[0] if isinstance(name, tuple) else None if name is None else self._labels[name][0]
                 table.setdefault(key, {})[rank] = (value, loss_weights[rank] if key is None else weight)
         labels = {key: None if key is None else self._labels[self._numbers[key]][1] for key in table}
-        ways = {key: label[2]["reduce_fx"] if label else "sum" if summed else "mean" for key, label in labels.items()}
+        ways = {
+            key: label[2]["reduce_fx"] if label else "sum" if self._summed else "mean" for key, label in labels.items()
+        }
         on_device = {key: cells for key, cells in table.items() if any(map(_is_on_device, cells.values()))}
         merged = self._merge_on_device(on_device, ways) if on_device else {}
         for key, label in labels.items():
-            number = merged[key] if key in merged else combine(ways[key], *zip(*table[key].values()))
+            number = merged[key] if key in merged else reduce_values(ways[key], *zip(*table[key].values()))
             own = self._sent.get(key)
             dtype = torch.promote_types(own[0].dtype if own else self._module.dtype, torch.float32)  # type: ignore[arg-type]
             value = torch.as_tensor(number, dtype=dtype, device=self._device if key in merged else "cpu")
@@ -184,13 +106,13 @@ class ProcessLogReducer(LogReducer):
         return {
             key: sums[column]
             if shares[key]
-            else combine(ways[key], [rows[r, column] for r in cells], [weight for _, weight in cells.values()])
+            else reduce_values(ways[key], [rows[r, column] for r in cells], [weight for _, weight in cells.values()])
             for column, (key, cells) in enumerate(table.items())
         }
 
     def settle_epoch(self, results: Results) -> None:
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}
-        ranks = self._group.all_gather_checked("the end of an epoch", own)
+        ranks: list[Any] = self._group.all_gather_checked("the end of an epoch", own)
         for key in sorted({key for rank in ranks for key in rank}):
             holders = [rank[key] for rank in ranks if key in rank]
             (hook, name, options), covers_all, total = holders[0]
@@ -202,7 +124,7 @@ class ProcessLogReducer(LogReducer):
             totals = [total for _, _, total in holders] if covers_all else [total]
             reduction = options["reduce_fx"]
             means = [value / weight if weight else float("nan") for value, weight in totals]
-            value = combine(reduction, means, [weight for _, weight in totals])
+            value = reduce_values(reduction, means, [weight for _, weight in totals])
             blank = torch.zeros((), dtype=torch.promote_types(self._module.dtype, torch.float32), device=self._device)  # type: ignore[arg-type]
             results.set_epoch_value(results.ensure(Entry(hook, name, blank, options, 1, False)), value)
 

@@ -1,0 +1,52 @@
+"""Logged values in DP."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import chain, count
+
+import torch
+from torch import Tensor
+
+from lightning_dpx.autograd.replica import current
+from lightning_dpx.autograd.weights import reduce_values
+from lightning_dpx.compat.patches import assigned
+from lightning_dpx.compat.results import Entry, LogReducer, Results
+
+
+class ThreadLogReducer(LogReducer):
+    """Keeps what each replica logs during a step, and logs it once afterwards."""
+
+    def __init__(self) -> None:
+        #: Each replica's calls of `self.log`, by their hook, their key and how often that key had come up before.
+        self._calls: list[dict[tuple[str, str, int], tuple[Results, Entry]]] = []
+        self._vet: Callable[[Entry], None] | None = None
+
+    def begin_step(self, replicas: int) -> None:
+        self._calls = [{} for _ in range(replicas)]
+
+    def vetted_by(self, vet: Callable[[Entry], None]) -> AbstractContextManager[None]:
+        """`vet` raises if a hook must not log the entry."""
+        return assigned(self, "_vet", vet)
+
+    def log(self, results: Results, entry: Entry) -> None:
+        replica = current.replica
+        if self._calls and replica is not None and replica.has_peers:
+            own = self._calls[replica.group.rank]
+            name = next(name for repeat in count() if (name := (entry.hook, entry.name, repeat)) not in own)
+            own[name] = results, entry.weighed(replica.samples)
+            return
+        if self._vet:
+            self._vet(entry)
+        results.store(entry.weighed(self.samples))
+
+    def end_step(self, module: torch.nn.Module, device: torch.device) -> None:
+        ranks, self._calls = self._calls, []
+        for name in dict.fromkeys(chain(*ranks)):
+            (results, *_), entries = zip(*(calls[name] for calls in ranks if name in calls))
+            first, weights = entries[0], [entry.batch_size for entry in entries]
+            if not isinstance(first.value, Tensor):
+                results.store(first._replace(value=module.get_submodule(first.options["metric_attribute"])))
+                continue
+            home = device if any(entry.value.is_cuda for entry in entries) else first.value.device
+            value = reduce_values(first.reduction, [entry.value.to(home) for entry in entries], weights)
+            results.store(first._replace(value=value, batch_size=sum(weights)))

@@ -1,0 +1,80 @@
+"""Putting sharded loaders in the place of the user's."""
+
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader
+
+from lightning_dpx.compat import trainer as inside
+from lightning_dpx.compat.loaders import copy_with, has_state
+from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.proxy import LoaderProxy
+from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
+from lightning_dpx.data.source import Source, WholeSource
+from lightning_dpx.strategy.options import Options
+from lightning_dpx.strategy.resume import ResumeState
+
+
+class Loaders:
+    """The loaders of one run."""
+
+    def __init__(
+        self, trainer: pl.Trainer, options: Options, context: ShardContext, resume: ResumeState, headline: str
+    ) -> None:
+        """`headline` is printed with the first loader's batch sizes."""
+        self._trainer, self._options, self._context, self._resume = trainer, options, context, resume
+        self._headline: str | None = headline
+        #: The global batch of the first training loader, if it has one size.
+        self.global_batch: int | None = None
+
+    def prepare(self, loader: Any, stage: RunningStage, batch: str | None = None) -> Any:
+        """What Lightning iterates in place of `loader`. `batch` overrides the strategy's option."""
+        rules = Rules(
+            per_device=(batch or self._options.batch) == "per_device",
+            split_iterable=self._options.split_iterable,
+            presharded=not inside.uses_distributed_sampler(self._trainer),
+            training=stage == RunningStage.TRAINING,
+            predicting=stage == RunningStage.PREDICTING,
+        )
+        alone = self._context.replicas == 1
+        if alone and (whole := WholeSource(loader)).loader is loader and not (rules.training and has_state(loader)):
+            self._announce(rules, whole.global_batch)
+            return loader
+
+        def build(loader: Any) -> Source:
+            whole = WholeSource(loader) if alone else None
+            own = whole.loader if whole is not None else copy_with(loader) if isinstance(loader, DataLoader) else loader
+            inside.prepare_workers(self._trainer, own, f"{stage.dataloader_prefix}_dataloader")
+            source = shard(own, self._context, rules) if whole is None else whole
+            self._announce(rules, source.global_batch)
+            return source
+
+        return LoaderProxy(loader, build)
+
+    def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
+        """Before Lightning iterates these loaders, which it combines in this mode."""
+        for loader in loaders:
+            if isinstance(loader, LoaderProxy):
+                loader.follow_edits()
+        steps_done = self._resume.begin_pass() if training else 0
+        if self._context.replicas > 1 and combination != "sequential":
+            shard_in_proportion([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
+
+    def close(self, loaders: list[Any]) -> list[Any]:
+        return [loader.close() if isinstance(loader, LoaderProxy) else loader for loader in loaders]
+
+    def _announce(self, rules: Rules, global_batch: int | None) -> None:
+        if self._trainer.state.fn == TrainerFn.FITTING and not rules.training:
+            return
+        if self._headline or len(inside.training_loaders(self._trainer)) < 2:
+            self.global_batch = global_batch
+            self._resume.note_global_batch(global_batch)
+        if self._headline:
+            sizes = "batch sizes are the loader's own"
+            if global_batch is not None:
+                share, extra = divmod(global_batch, self._context.replicas)
+                sizes = f"batch {share}{f' or {share + 1}' if extra else ''} per device, {global_batch} global"
+            rank_zero_info(f"{self._headline}; {sizes}.")
+            self._headline = None
