@@ -93,7 +93,7 @@ class BackwardPass:
         inputs = [leaf for leaf in graph.leaves if position(leaf) is None and leaf is not ANCHOR] if graph else []
         agreed = replace(self, call=call, metadata=metadata, inputs=inputs)
         weights = replica.resolve([each.weight for each in metadata])
-        # A weightless shard's NaN can be masked only on its way into `.grad`. Anywhere else, the host has to know.
+        # A weightless shard's NaN can be masked only on its way into `.grad`. Otherwise read the weights, to skip it.
         if not call.accumulate_grad or call.create_graph or inputs or agreed.has_collectives:
             weights = list(map(float, weights))
         if headers:

@@ -70,7 +70,7 @@ class Compressor:
         return finish
 
     def _launch(self, positions: tuple[int, ...], gradients: list[Tensor], overlaps: bool) -> Callable[[], object]:
-        """Begin to all-reduce gradients of one type in place, and return what waits for that."""
+        """Begin to replace gradients of one type by their sum over the ranks, and return what waits for that."""
         raise NotImplementedError
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -119,6 +119,9 @@ class PowerSGD(Compressor):
             state.iter += 1
             return self.group.all_reduce_async(gradients)
         memories = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
+        if state.error_dict and len(state.error_dict[0]) != sum(gradient.numel() for gradient in gradients):
+            for memory in memories:  # a layer has been replaced
+                memory.clear()
         for memory in filter(None, memories):
             memory[0] = memory[0].to(gradients[0])  # a checkpoint may be of another precision
         if not state.error_dict:

@@ -51,7 +51,7 @@ class BackwardInterceptor:
 
     def begin_step(self, step: Step) -> None:
         self.replica.begin_step(step)
-        #: What this step has done: Lightning's own pass; a derivative for the parameters that stayed local.
+        #: Whether Lightning's own pass has run in this step, and whether one for the parameters has stayed local.
         self.made_loop_pass = self.made_local_pass = False
         self._graph_kept = self._global_graph_kept = False
         self._caught: str | None = None
@@ -193,7 +193,7 @@ class BackwardInterceptor:
     def _plain_backward(self, part: BackwardPass) -> None:
         """Lightning's one pass of an ordinary step, with no message before it."""
         replica, peers, weight = self.replica, self.replica.peers, part.weight
-        if weight.is_unread:  # only once, since the step is no plain one from now on
+        if weight.is_unread:  # this waits for the GPU, but later passes take `_agreed_backward`
             weight = weight._replace(items=float(replica.on_device(weight)))
         # The share is provisional: it assumes that every replica has a loss, which is a mean over its samples.
         samples = sum(peers.gradient_counts)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 #: A number on the host, or one on a GPU, where reading it would make the host wait.
 Number = float | Tensor
-#: Stands for a number of the second kind in messages between hosts.
+#: In a message between hosts, says that the number of items is still on the GPU.
 UNREAD = -1.0
 
 

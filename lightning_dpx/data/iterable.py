@@ -114,11 +114,11 @@ class Aligned(_Across):
         *,
         length: int | None,
         own_data: bool = False,
-        suspicious: bool = False,
+        checks_duplicates: bool = False,
     ) -> None:
-        """With `suspicious`, it raises if the ranks turn out to read the same data."""
+        """With `checks_duplicates`, it raises if the ranks turn out to read the same data."""
         super().__init__(source, context, needs_dummy)
-        self._length, self.reads_own_data, self._suspicious = length, own_data, suspicious
+        self._length, self.reads_own_data, self._checks_duplicates = length, own_data, checks_duplicates
         self._resumes_at_end = False
 
     def __len__(self) -> int:
@@ -156,11 +156,11 @@ class Aligned(_Across):
             batch = own.batches[0] if own is not None and own.batches else None
             samples = 0 if own is None or batch is None else own.counts[0 if self.reads_own_data else group.rank]
             spare = spare if batch is None else batch
-            digest = _digest(batch) if self._suspicious and samples else None
+            digest = _digest(batch) if self._checks_duplicates and samples else None
             counts, digests, ended, lacking = zip(
                 *group.all_gather_checked("the next batch", (samples, digest, self.ran_out, spare is None))
             )
-            if self._suspicious and (any(counts) or all(ended)):
+            if self._checks_duplicates and (any(counts) or all(ended)):
                 self._compare(digests, step, all(ended))
             if all(ended):
                 return
@@ -181,7 +181,7 @@ class Aligned(_Across):
 
     def _compare(self, digests: tuple[Any, ...], step: int, ended: bool) -> None:
         if not ended and (digests[0] is None or len(set(digests)) > 1):
-            self._suspicious = False
+            self._checks_duplicates = False
         elif step if ended else step + 1 >= min(_ALIKE_BATCHES, self._length or _ALIKE_BATCHES):
             raise RuntimeError(
                 "Every rank's loader began with the same batches, so each sample would be used once for each rank. Set"

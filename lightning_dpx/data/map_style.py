@@ -166,13 +166,13 @@ class IndexedSource(Source):
     def _remaining(self, feed: SamplerPass, batches: Iterator[Any]) -> Iterator[Any]:
         """When resuming, make up for a loader that has not put its sampler all the way back to where it was."""
         if self._done and is_torchdata_loader(self.loader) and has_state(feed) and not feed.state_loaded:
-            # 0.1.0 saved no state of the sampler. Draw its first order again, and skip what is done.
+            # lightning-dpx 0.1.0 saved no state of the sampler. Draw its first order again, and skip what is done.
             if self._generator_state is not None:
                 self._sampler.sampler.generator.set_state(self._generator_state)
             return islice(self._sampler, self._done * self.sharing.factor, None)
         if not self._done or self._samples is None or self._sampler_has_state:
             return batches
-        # One that counts only this process's samples starts its sampler too early.
+        # A loader that counts only this process's samples resumes too early, so skip the rest.
         assert self.sharing.full and self.sharing.batch_size
         indices = list(chain.from_iterable(batches))
         dropped = self._samples % self.sharing.batch_size if self.sharing.drop_last else 0

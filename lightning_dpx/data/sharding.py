@@ -55,21 +55,21 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
             source = StreamSource(loader, 1, True, rules.predicting)
         lengths: list[Any] = group.all_gather_checked("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
-        suspicious = not indexed and rules.split_iterable is None
-        return Aligned(source, context, needs_dummy, length=length, own_data=True, suspicious=suspicious)
+        checks_duplicates = not indexed and rules.split_iterable is None
+        return Aligned(source, context, needs_dummy, length=length, own_data=True, checks_duplicates=checks_duplicates)
 
     if indexed:
         loader = _agreed(loader, context)
         source = IndexedSource(loader, context, rules.per_device, needs_dummy=needs_dummy, keep_last=rules.predicting)
-        whole = source.ready_made
+        ready_made = source.ready_made
         # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
-        if group is not None and (whole or (rules.training and source.may_yield_none)):
+        if group is not None and (ready_made or (rules.training and source.may_yield_none)):
             source = Aligned(source, context, needs_dummy, length=_length(source))
     else:
         source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting)
-        whole = not can_rebatch(loader)
+        ready_made = not can_rebatch(loader)
         source = source if group is None else Scattered(source, context, needs_dummy)
-    if whole and not rules.per_device:
+    if ready_made and not rules.per_device:
         raise _uncuttable()
     full = source.sharing.full
     if rules.training and full is not None and full < context.replicas:

@@ -8,7 +8,8 @@ from lightning_dpx.data.tensor_dataset import with_fast_indexing
 
 
 class Source:
-    """Yields `Shards`. A new kind of loader gets a subclass, which `sharding.shard` picks."""
+    """Yields `Shards`, or on one device plain batches. A new kind of loader gets a subclass, which `sharding.shard`
+    picks."""
 
     #: What does the fetching and owns the workers, which is a copy if the user's loader is a `DataLoader`.
     loader: Any
@@ -37,7 +38,7 @@ class Source:
 
     @property
     def fetches_per_step(self) -> int | None:
-        """How many batches the loader yields in a step, if its state may count those and they depend on the devices."""
+        """How many batches the loader yields in a step, or None if its saved state is the same for any number."""
         return None
 
     def resume(self, steps: int, ran_out: bool) -> None:

@@ -79,11 +79,11 @@ class Replicated(Mode, ShardedLoopHooks):
             scaler.scale(torch.zeros((), device=self.device))
 
     def begin_batch(self, fetched: Any) -> list[Any]:
-        self.batch = Batch(self._settled(combine(fetched)), self.batch.local_ranks, self.logs)
+        self.batch = Batch(self._agree_on_counts(combine(fetched)), self.batch.local_ranks, self.logs)
         self._training_batches += self.trainer.training
         return self.batch.shards
 
-    def _settled(self, shards: Shards) -> Shards:
+    def _agree_on_counts(self, shards: Shards) -> Shards:
         """With counts that all processes agree on."""
         return shards
 

@@ -26,7 +26,7 @@ class Buffers:
         self._module, self._group, self._on_host = module, group, on_host
         self._names: set[tuple[str, str]] = set()
         self._slots: list[tuple[dict[str, Tensor | None], str]] = []
-        self._trained: list[int] = []
+        self._read_in_steps: list[int] = []
         self._constant: dict[int, Tensor | None] = {}
         self._caches: set[int] = set()
         self._shapes_unsure = True
@@ -49,7 +49,7 @@ class Buffers:
             self._names.add((path, name))
             self._slots.append((own_buffers(part), name))
             if not is_norm(part):
-                self._trained.append(k)
+                self._read_in_steps.append(k)
                 self._constant.update({k: _copy(self._get(k))} if self._on_host else {})
 
     def _get(self, k: int) -> Tensor | None:
@@ -57,7 +57,7 @@ class Buffers:
         return owner.get(name)
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        return [(-1,) if (buffer := self._get(k)) is None else tuple(buffer.shape) for k in self._trained]
+        return [(-1,) if (buffer := self._get(k)) is None else tuple(buffer.shape) for k in self._read_in_steps]
 
     def changes(self) -> tuple[list[int], int]:
         """For a header: the buffers that have changed for the first time, and a hash of all shapes."""
@@ -72,14 +72,14 @@ class Buffers:
     def before_step(self, counts: tuple[int, ...]) -> None:
         suspect, self._suspect_steps = self._suspect_steps > 0, self._suspect_steps - 1
         self._shapes_unsure |= suspect
-        self._share(self._source, [k for k in self._trained if suspect or k not in self._constant])
+        self._share(self._source, [k for k in self._read_in_steps if suspect or k not in self._constant])
         self._source = next(rank for rank, samples in enumerate(counts) if samples)
 
     def before_evaluation(self) -> None:
         """Give every rank the buffers that get saved."""
         self._shapes_unsure, self._suspect_steps = True, max(1, self._suspect_steps)
         if self._source:
-            self._share(self._source, self._trained)
+            self._share(self._source, self._read_in_steps)
         self._share(0, list(range(len(self._slots))))
         self._shapes_unsure = True
 
@@ -87,12 +87,12 @@ class Buffers:
         """The hooks that end training may fold buffers into the weights, as pruning does."""
         self.after_hooks()
         self._shapes_unsure = True
-        self._share(self._source, self._trained if share else [])
+        self._share(self._source, self._read_in_steps if share else [])
 
     def _share(self, source: int, due: list[int]) -> None:
-        if due and self._trained and self._shapes_unsure:
+        if due and self._read_in_steps and self._shapes_unsure:
             ranks = self._group.all_gather_checked("the buffers' shapes", self._shapes())
-            self._caches = {k for k, shapes in zip(self._trained, zip(*ranks)) if len(set(shapes)) > 1}
+            self._caches = {k for k, shapes in zip(self._read_in_steps, zip(*ranks)) if len(set(shapes)) > 1}
             self._shapes_unsure = False
         buffers = (self._get(k) for k in due if k not in self._caches)
         self._group.broadcast_tensors(source, [buffer for buffer in buffers if buffer is not None])

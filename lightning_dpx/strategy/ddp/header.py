@@ -16,7 +16,7 @@ from lightning_dpx.strategy.ddp.stopping import Stopping
 
 
 class StepHeader(NamedTuple):
-    """One rank's. Each flag holds for all ranks once any has set it."""
+    """What one rank sends. Each flag holds for all ranks once any has set it."""
 
     #: The loss and the values that it has logged for the step.
     logs: list[Any]
@@ -24,14 +24,14 @@ class StepHeader(NamedTuple):
     buffers: tuple[list[int], int] | None
     #: Of the random state that all ranks should share.
     rng_checksum: int
-    sigterm: bool
-    requeue: bool
-    should_stop: bool
-    validation_is_due: bool
+    sigterm: bool = False
+    requeue: bool = False
+    should_stop: bool = False
+    validation_is_due: bool = False
     #: It logs step values after the step's last header.
-    logs_late: bool
+    logs_late: bool = False
     #: Its evaluation steps make collective calls.
-    evaluation_communicates: bool
+    evaluation_communicates: bool = False
 
 
 class Headers:
@@ -48,9 +48,9 @@ class Headers:
     ) -> None:
         self._trainer, self._world, self._logs = trainer, world, logs
         self._buffers, self._rng, self._stopping = buffers, rng, stopping
-        self._flags = dict.fromkeys(("sigterm", "requeue", "logs_late", "evaluation_communicates"), False)
+        self._flags: dict[str, bool] = {}
         #: The latest headers' flags, each true if any rank's was.
-        self.agreed = StepHeader([], None, 0, *[False] * 6)
+        self.agreed = StepHeader([], None, 0)
         #: Whether the latest headers held logged values.
         self.had_logs = False
 
@@ -60,8 +60,7 @@ class Headers:
 
     def clear(self, flag: str) -> None:
         """Once all ranks have acted on it."""
-        if flag in self._flags:
-            self._flags[flag] = False
+        self._flags.pop(flag, None)
         self.agreed = self.agreed._replace(**{flag: False})  # type: ignore[arg-type]
 
     def pack(self) -> StepHeader:

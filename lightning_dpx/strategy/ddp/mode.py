@@ -70,8 +70,10 @@ class DDP(Replicated):
         self._take_back: Callable[[], None] | None = None
         #: How many batches this evaluation has had, and whether this rank has sat one out without telling the others.
         self._evaluated, self._sat_out = 0, False
-        #: Whether some rank logs step values in evaluation; after the backward pass of the first training batch.
-        self._evaluation_logs = self._logs_late = False
+        #: Whether some rank logs step values in evaluation.
+        self._evaluation_logs = False
+        #: Whether some rank has logged step values after the backward pass.
+        self._logs_late = False
         replica = self._new_replica(peers=Peers.of(world, headers=self._headers))
         context = ShardContext(world.size, range(world.rank, world.rank + 1), world, self.rng)
         self._open(BackwardInterceptor(replica, self._new_reducer()), context)
@@ -187,8 +189,8 @@ class DDP(Replicated):
 
     # Batches
 
-    def _settled(self, shards: Shards) -> Shards:
-        """A shard of evaluation that has come out as None is sat out. The others need to know of that only if their
+    def _agree_on_counts(self, shards: Shards) -> Shards:
+        """A rank skips an evaluation batch if its shard is None. The others need to know of that only if their
         steps make collective calls, and telling them would have every batch wait for the slowest rank."""
         self.world.locate(" in {} batch {}".format(*inside.batch_in_progress(self.trainer)))
         if not shards.counts_are_planned:
