@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_dpx.registry import register_names
+
 if TYPE_CHECKING:
     from lightning_dpx import optim
     from lightning_dpx.autograd.collectives import gather
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["DPXStrategy", "PhaseMonitor", "gather", "grad", "hvp", "local", "loss_weight", "optim", "parallelize"]
 
 # Loaded on first use, because TensorBoard and `dpx report` import this package and must not import torch.
-_HOMES = {
+HOMES = {
     "DPXStrategy": "strategy.strategy",
     "PhaseMonitor": "profiler.monitor",
     "gather": "autograd.collectives",
@@ -30,11 +32,14 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "optim":
         return import_module(f"{__name__}.optim")
-    if name not in _HOMES:
+    if name not in HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"{__name__}.{HOMES[name]}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+register_names()

@@ -67,18 +67,23 @@ class WindowWeights:
 class GradAccumulator:
     """Holds gradients that are already global aside, so that `.grad` has only what is still this replica's own."""
 
-    def __init__(self, parameters: Sequence[Tensor], spread: int = 1) -> None:
-        """`.grad` accumulates at `spread` times its weight, so that what a hook adds on every rank counts once."""
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._held = {parameters[i]: gradient for i, gradient in take_gradients(parameters).items()}
-        self.spread = spread
+        self._factor: float | None = None
         self.has_graph = False
 
     def note_graph(self) -> None:
         self.has_graph = True
 
+    def set_factor(self, parameters: Sequence[Tensor], factor: float) -> None:
+        """Rescale `.grad`, so that from now on it has to be multiplied by `factor` to give this replica's part."""
+        if self._factor not in (None, factor):
+            put_gradients(parameters, take_gradients(parameters), self._factor / factor)
+        self._factor = factor
+
     def close(self, parameters: Sequence[Tensor], sums: Gradients, factor: Number = 1.0) -> None:
         """Make `.grad` what was held, plus `factor` times the sums."""
-        put_gradients(parameters, sums, factor / self.spread)
+        put_gradients(parameters, sums, factor)
         with torch.set_grad_enabled(self.has_graph):
             for parameter, held in self._held.items():
                 if (total := parameter.grad) is None:

@@ -101,9 +101,9 @@ class BackwardPass:
         total = 1.0 if replica.summed else sum(weights)
         return replace(agreed, scale=ratio(weights[group.rank], total, 0.0) if self.weight.value else 0.0, total=total)
 
-    def run(self, factor: Number = 1.0) -> list[Tensor | None]:
-        """Run the engine, from this replica's share times `factor`. Returns the results of an `autograd.grad`."""
-        call, replica, parameters, scale = self.call, self.replica, self.reducer.parameters, self.scale * factor
+    def run(self, factor: float = 1.0) -> list[Tensor | None]:
+        """Run the engine, from this replica's share over `factor`. Returns the results of an `autograd.grad`."""
+        call, replica, parameters, scale = self.call, self.replica, self.reducer.parameters, self.scale / factor
         outputs, grad_outputs = list(call.outputs), list(call.grad_outputs)
         zeros: dict[Tensor, Tensor] = {}
         if self.is_weightless and self.weight.samples:

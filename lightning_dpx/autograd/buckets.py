@@ -111,8 +111,11 @@ class BucketedAllReduce:
             self._sums[i] = gradient.resolve_conj()
         return [self._sums[i] for i in bucket]
 
-    def finish(self, header: Any) -> tuple[dict[int, Tensor], list[Any]]:
-        """The summed gradient of each parameter that any rank used, by position, and every rank's header."""
+    def finish(self, header: Any, factor: float = 1) -> tuple[dict[int, Tensor], list[Any]]:
+        """The summed gradient of each parameter that any rank used, by position, and every rank's header.
+
+        `factor` is the one that `send` applies, for the gradients that do not go through that.
+        """
         for bucket in self._buckets[len(self._pending) : -1]:
             self._pending.append(self._send(bucket, self._take(bucket), None, False))
         last = self._buckets[-1] if self._buckets else []
@@ -127,16 +130,17 @@ class BucketedAllReduce:
         for i in set(unused[0]).intersection(*unused[1:]):
             del sums[i]
         if any(lefts):
-            for i, late in self._follow_up({entry for entries in lefts for entry in entries}).items():
+            for i, late in self._follow_up({entry for entries in lefts for entry in entries}, factor).items():
                 sums[i] = sums[i] + late if i in sums else late
         return sums, list(headers)
 
-    def _follow_up(self, left: set[tuple[int, bool]]) -> dict[int, Tensor]:
+    def _follow_up(self, left: set[tuple[int, bool]], factor: float) -> dict[int, Tensor]:
         dense = sorted(i for i, sparse in left if not sparse)
         sums = {}
         for i in sorted({i for i, _ in left}):
             parameter = self._parameters[i]
             gradient, parameter.grad = parameter.grad, None
+            gradient = gradient if gradient is None or factor == 1 else gradient.mul_(factor)
             if (i, False) in left:
                 sums[i] = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
             else:

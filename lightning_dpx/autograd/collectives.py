@@ -1,12 +1,18 @@
 """Collective calls on tensors, for any group."""
 
-from typing import Any
+import pickle
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_dpx.autograd.all_reduce import all_reduce_values
 from lightning_dpx.autograd.replica import Replica, current
+from lightning_dpx.distributed.messages import pickled
+from lightning_dpx.distributed.processes import ProcessGroup
+from lightning_dpx.nested import mapped, moved
+
+Gathered = TypeVar("Gathered", Tensor, list[Any])
 
 _SUMMABLE = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
@@ -29,17 +35,20 @@ def concatenate(replica: Replica, x: Tensor, lengths: list[int]) -> Tensor:
 
 
 @torch.compiler.disable
-def gather(x: Tensor) -> Tensor:
+def gather(x: Gathered) -> Gathered:
     """The rows of `x` from all replicas, concatenated in the global batch's order. Differentiable.
 
     Replicas may hold different numbers of rows, and a scalar counts as one row. With no other replicas, it returns `x`.
+    Given a list, it returns all replicas' items, rank by rank. Those may be anything, and pass no gradient.
 
     >>> keys = gather(self.encode(batch))  # doctest: +SKIP
     """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"`gather` takes a tensor, not a {type(x).__name__}. Call it once for each tensor.")
-    x = torch.atleast_1d(x)
     replica = current.replica
+    if isinstance(x, list):
+        return _gather_items(replica, x) if replica is not None and replica.has_peers else x
+    if not isinstance(x, Tensor):
+        raise TypeError(f"`gather` takes a tensor or a list, not a {type(x).__name__}. Put it in a list.")
+    x = torch.atleast_1d(x)
     if replica is None or not replica.has_peers:
         return x
     x, shapes = _shapes(replica, "`gather`", x)
@@ -48,10 +57,25 @@ def gather(x: Tensor) -> Tensor:
     return concatenate(replica, x, [shape[0] if real else 0 for shape, real in zip(shapes, replica.peers.counts)])
 
 
+def _gather_items(replica: Replica, items: list[Any]) -> list[Any]:
+    own = mapped(list(items), Tensor, Tensor.detach) if replica.samples else []
+    if isinstance(replica.group, ProcessGroup):
+        return [
+            item for rank in replica.group.all_gather_checked("`gather`", pickled(own)) for item in pickle.loads(rank)
+        ]
+    ranks = replica.group.all_gather_checked("`gather`", (own, replica.device))
+    return [item for rank, device in ranks for item in moved(rank, device, replica.device)]
+
+
 def stack(replica: Replica, x: Tensor) -> Tensor:
-    """Every replica's `x` along a new first dimension, leaving dummy batches out."""
+    """Every replica's `x` along a new first dimension, leaving dummy batches out.
+
+    In a hook, tensors of different lengths become one, so that flattening the result still gives every row once.
+    """
     x, shapes = _shapes(replica, "`all_gather`", x)
     counts = replica.peers.counts
+    if not replica.stepping and len(set(shapes)) > 1 and all(shapes) and len({shape[1:] for shape in shapes}) == 1:
+        return concatenate(replica, x, [shape[0] if real else 0 for shape, real in zip(shapes, counts)])[None]
     per_sample = all(shape[:1] == (count,) for shape, count in zip(shapes, counts) if count)
     if len(set(shapes)) > 1 or (per_sample and 0 in counts):
         shown = [shape if count else "no samples" for shape, count in zip(shapes, counts)]

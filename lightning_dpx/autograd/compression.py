@@ -143,7 +143,11 @@ class PowerSGD(Compressor):
         # The hook seeds every device and puts back only the CPU's generator, and it waits for CUDA even on a CPU run.
         synchronize = torch.cuda.synchronize if bucket.flat.is_cuda else lambda device: None
         seed = torch.default_generator.manual_seed
-        with Patch.POWERSGD.set(torch, "manual_seed", seed), Patch.POWERSGD.set(torch.cuda, "synchronize", synchronize):
+        with (
+            Patch.POWERSGD.set(torch, "manual_seed", seed),
+            Patch.POWERSGD.set(torch.cuda, "synchronize", synchronize),
+            self.group.as_own_calls(),
+        ):
             powerSGD_hook(state, bucket).wait()
         count(sent_bytes=(state.total_numel_after_compression - before) * bucket.flat.element_size())
 

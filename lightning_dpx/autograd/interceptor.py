@@ -20,7 +20,7 @@ from lightning_dpx.autograd.backward_pass import BackwardPass
 from lightning_dpx.autograd.graph import Graph, walk_graph
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import AllReduceKey, Replica, Step, current
-from lightning_dpx.autograd.weights import LossWeight, Number, is_one, values_of
+from lightning_dpx.autograd.weights import LossWeight, is_one, values_of
 from lightning_dpx.compat.autograd import EngineCall, inside_torch_func
 from lightning_dpx.compat.patches import assigned
 from lightning_dpx.distributed.group import Group, checked
@@ -198,10 +198,12 @@ class BackwardInterceptor:
         # The share is provisional: it assumes that every replica has a loss, which is a mean over its samples.
         samples = sum(peers.gradient_counts)
         part = replace(part, scale=float(weight.samples > 0) if replica.summed else weight.value / samples)
-        accumulator = GradAccumulator(self.parameters)
+        accumulator, factor = GradAccumulator(self.parameters), self._factor_afterwards(part)
         with self._undone_on_error(accumulator):
             own = weight, peers.headers and peers.headers.pack()
-            sums, said = self.reducer.reduce(peers, part.run, overlap=not part.is_weightless, header=own)
+            sums, said = self.reducer.reduce(
+                peers, lambda: part.run(factor), factor, not part.is_weightless, header=own
+            )
             weights, headers = zip(*said)
             values = values_of(weights, replica.summed)
             self.needs_metadata_exchange |= any(weight.items is not None for weight in weights)
@@ -215,20 +217,23 @@ class BackwardInterceptor:
         step, reducer, window_weights, outer = self.replica.step, self.reducer, self._window_weights, self._accumulator
         in_window = is_loop_pass and step.window_size > 1
         accumulates = in_window and not step.reduces_every_batch
-        spread = (
-            self.group.size if accumulates and self.replica.hooks_run_everywhere and reducer.reduces_by_itself else 1
-        )
-        accumulator = outer or GradAccumulator(self.parameters if reducer.reduces_by_itself else (), spread)
-        factor: Number = accumulator.spread * reducer.loss_factor
+        accumulator = outer or GradAccumulator(self.parameters if reducer.reduces_by_itself else ())
+        if part.call.create_graph:
+            accumulator.note_graph()
+        factor = 1.0 if accumulator.has_graph else self._factor_afterwards(part)
+        accumulator.set_factor(self.parameters, factor)
         if is_loop_pass:
             part = replace(part, inputs=())
         if in_window:
-            factor *= window_weights.add_batch([each.weight for each in part.metadata], part.total, step.window_size)
-        if part.call.create_graph:
-            accumulator.note_graph()
+            batch_weight = window_weights.add_batch(
+                [each.weight for each in part.metadata], part.total, step.window_size
+            )
+            part = replace(part, scale=part.scale * batch_weight) if not part.is_weightless else part
         if (accumulates and not step.closes_window) if is_loop_pass else outer:
             self._accumulator = accumulator
             part.run(factor)
+            # So that what a hook adds to `.grad` before the next batch counts once, on however many ranks it runs.
+            accumulator.set_factor(self.parameters, 1 / self.group.size if self.replica.hooks_run_everywhere else 1.0)
             return
         self._accumulator = None
         with self._undone_on_error(accumulator):
@@ -236,6 +241,19 @@ class BackwardInterceptor:
         accumulator.close(self.parameters, sums, window_weights.factor if accumulates else 1.0)
         if in_window and step.closes_window and not accumulates and not is_one(window_weights.factor):
             put_gradients(self.parameters, take_gradients(self.parameters), window_weights.factor)
+
+    def _factor_afterwards(self, part: BackwardPass) -> float:
+        """How much of the replica's share is applied to its gradients after the pass, and not to its loss before.
+
+        If that is all of it, backward hooks see the gradient of the replica's own loss, as under torch's DDP. Where
+        gradients cross between replicas inside the pass it has to be the same for all, and is an equal share.
+        """
+        crossing = part.has_collectives or self.replica.made_raw_collective
+        if not self.reducer.reduces_by_itself:
+            return 1 / self.group.size
+        if isinstance(part.scale, Tensor) or not part.scale or crossing or part.weight.items is not None:
+            return 1.0 if self.replica.summed else 1 / self.group.size
+        return part.scale
 
     @contextmanager
     def _undone_on_error(self, accumulator: GradAccumulator) -> Iterator[None]:
@@ -247,7 +265,7 @@ class BackwardInterceptor:
             accumulator.close(self.parameters, {})
             raise
 
-    def _reduce(self, part: BackwardPass, factor: Number, differentiable: bool, is_loop_pass: bool) -> Gradients:
+    def _reduce(self, part: BackwardPass, factor: float, differentiable: bool, is_loop_pass: bool) -> Gradients:
         """Run the last pass of a window, and return the window's summed gradients."""
         if differentiable:
             part.run(factor)
@@ -259,7 +277,9 @@ class BackwardInterceptor:
         orders = [each.order for each in part.metadata]
         overlap = not part.is_weightless and not (part.has_collectives and (None in orders or len(set(orders)) > 1))
         known = [order for order in orders if order is not None]
-        return self.reducer.reduce(self.replica.peers, lambda: part.run(factor), overlap, known, is_loop_pass)[0]
+        return self.reducer.reduce(self.replica.peers, lambda: part.run(factor), factor, overlap, known, is_loop_pass)[
+            0
+        ]
 
     # `autograd.grad`
 

@@ -15,7 +15,7 @@ from lightning_dpx.autograd.compression import Compressor
 from lightning_dpx.autograd.hooks import GradientMask, GradientReadyHooks
 from lightning_dpx.autograd.replica import Peers
 from lightning_dpx.autograd.weights import LossWeight
-from lightning_dpx.compat.autograd import EngineCall, splitting_compiled_graphs
+from lightning_dpx.compat.autograd import EngineCall, scale_all, splitting_compiled_graphs
 from lightning_dpx.distributed.group import Pending
 
 # A parameter leaves the forecast after this many passes in which no replica has used it.
@@ -27,8 +27,6 @@ class Reducer:
 
     #: False if torch's own hooks do the all-reduce, straight into `.grad`.
     reduces_by_itself = True
-    #: What each loss is multiplied by, on top of its share.
-    loss_factor = 1.0
 
     def __init__(self, cap_bytes: float | None = None, compressor: Compressor | None = None) -> None:
         """With no `cap_bytes`, everything goes in one bucket after the pass."""
@@ -70,12 +68,13 @@ class Reducer:
         self,
         peers: Peers,
         backward: Callable[[], object],
+        factor: float,
         overlap: bool,
         orders: Sequence[tuple[int, ...]] = (),
         is_loop_pass: bool = True,
         header: Any = None,
     ) -> tuple[Gradients, list[Any]]:
-        """Run `backward`, and return the summed gradients and every replica's header.
+        """Run `backward`, and return the sum of every replica's `factor` times its gradients, and their headers.
 
         `orders` holds the parameters that the replicas' graphs reach, if they have looked.
         """
@@ -88,14 +87,16 @@ class Reducer:
             order = tuple(i for i in dict.fromkeys(chain(*orders)) if i not in self._sparse)
 
         def send(bucket: Sequence[int], gradients: list[Tensor], header: Any, overlaps: bool) -> Pending:
-            return group.all_reduce_async(
-                gradients, header=header, overlaps=overlaps, receives=peers.receives_gradients
-            )
+            if self._compressor:
+                scale_all(gradients, factor)
+                return self._compressor(bucket, gradients, header, overlaps)
+            receives = peers.receives_gradients
+            return group.all_reduce_async(gradients, header=header, factor=factor, overlaps=overlaps, receives=receives)
 
-        buckets = BucketedAllReduce(group, self.parameters, self._plan(order), self._compressor or send)
+        buckets = BucketedAllReduce(group, self.parameters, self._plan(order), send)
         with buckets.overlapping(self._hooks) if overlap else nullcontext():
             backward()
-        sums, headers = buckets.finish(header)
+        sums, headers = buckets.finish(header, factor)
         self._learn(order, sums, buckets.sparse, is_loop_pass)
         return sums, headers
 

@@ -102,6 +102,8 @@ class Replica:
         self._all_reduces_made = [0, 0]
         #: Whether this step has made a collective call that a backward pass may have to repeat.
         self.made_collective = False
+        #: Whether it has called `torch.distributed` itself, as far as that is known.
+        self.made_raw_collective = False
 
     def among(self, peers: Peers) -> AbstractContextManager[None]:
         return assigned(self, "peers", peers)
@@ -163,6 +165,9 @@ class Replica:
 
     def note_collective(self) -> None:
         self.made_collective = True
+
+    def note_raw_collective(self) -> None:
+        self.made_raw_collective = True
 
     def record_all_reduce(self, output: Tensor, of_gradients: bool) -> AllReduceKey:
         self._all_reduces_made[of_gradients] += 1

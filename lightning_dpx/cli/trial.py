@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint, Timer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.pytorch.strategies import StrategyRegistry
 from torch.utils.data import BatchSampler
 
 from lightning_dpx.cli.loggers import silence_loggers
@@ -21,6 +23,7 @@ from lightning_dpx.compat.trainer import hooks_skipped, train_without_end
 from lightning_dpx.data.sharding import rebatched
 from lightning_dpx.profiler.monitor import PhaseMonitor
 from lightning_dpx.profiler.summary import WARMUP_STEPS
+from lightning_dpx.registry import NAMES, when_imported
 from lightning_dpx.report.costs import steady
 from lightning_dpx.report.model import write_json
 from lightning_dpx.strategy.strategy import DPXStrategy
@@ -60,6 +63,8 @@ class Trial(pl.Callback):
 
         @wraps(build)
         def build_for_trial(trainer: pl.Trainer, **options: Any) -> None:
+            if isinstance(name := options.get("strategy"), str) and name.lower() in NAMES:
+                options["strategy"] = StrategyRegistry.get(name.lower())
             if isinstance(strategy := options.get("strategy"), DPXStrategy):
                 asked = object.__new__(pl.Trainer)
                 hardware = {name: options[name] for name in ("accelerator", "devices") if name in options}
@@ -173,8 +178,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def main() -> None:
-    trial = Trial(**json.loads(sys.argv[1]))
+    trial = Trial(**(setting := json.loads(sys.argv[1])))
     trial.install()
+    other = "lightning_dpx.pytorch_lightning.cli.trial"
+    when_imported("pytorch_lightning", lambda _: import_module(other).Trial(**setting).install())
     sys.argv = sys.argv[2:]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     try:

@@ -154,7 +154,7 @@ def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float 
 def scale_all(targets: Sequence[Tensor], factor: float | Tensor) -> None:
     if isinstance(factor, Tensor) and all(target.dtype == torch.float32 for target in targets):
         factor = factor.float()  # or torch would launch a kernel for each target
-    if targets:
+    if targets and (isinstance(factor, Tensor) or factor != 1):
         torch._foreach_mul_(list(targets), factor)
 
 

@@ -1,10 +1,15 @@
 """The insides of `torch.distributed`."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d
 
 from lightning_dpx.compat.patches import Patch
@@ -17,8 +22,48 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
-def default_group(group: Any) -> AbstractContextManager[None]:
-    return Patch.DEFAULT_GROUP.set(distributed_c10d._world, "_default_pg", group)
+@contextmanager
+def default_group(group: Any, new_group: Callable[..., Any]) -> Iterator[None]:
+    """Make a process group that is written in Python the default one. `new_group` makes those that the user asks
+    for."""
+    world: Any = distributed_c10d._world
+    dist.Backend.register_backend("dpx", new_group, devices=["cpu", "cuda"])
+    entries: list[Any] = [
+        (world.pg_map, ("dpx", dist.HashStore())),
+        (world.pg_names, "dpx"),
+        (world.pg_backend_config, "cpu:dpx"),
+    ]
+    entries.append((world.pg_group_ranks, _SameRanks(group)))
+    for table, entry in entries:
+        table[group] = entry
+    try:
+        with Patch.DEFAULT_GROUP.set(world, "_default_pg", group):
+            yield
+    finally:
+        for table, _ in entries:
+            table.pop(group, None)
+
+
+class _SameRanks(UserDict[int, int]):
+    """The global ranks of a group whose size changes."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @property
+    def data(self) -> dict[int, int]:  # type: ignore[override]
+        return {rank: rank for rank in range(self._group.size())}
+
+
+def finished_work(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+def called_by_dataloader() -> bool:
+    """Whether torch itself is asking for the rank, as it does whenever a pass over a `DataLoader` begins."""
+    return any(frame.f_code.co_name == "_get_distributed_settings" for frame, _ in walk_stack(None))
 
 
 def calls_made(group: Any) -> int:

@@ -138,7 +138,7 @@ class ShardedPrediction(_PredictionLoop):
             holders += [rank for rank, count in enumerate(hooks.batch.counts) if count]
             if not shards and hooks.batch.counts[hooks.batch.local_ranks[0]]:
                 holders[first] = None
-            indices = [list(shard) for shard in batch.indices or [[]] * len(shards)]
+            indices = [list(shard) for shard in hooks.batch.indices or [[]] * len(shards)]
             arguments = [self._build_kwargs(shard, first + k, number) for k, shard in enumerate(shards)]
             self.batch_progress.increment_ready()
             for kwargs, self.current_batch_indices in hooks.batch.each_shard(zip(arguments, indices)):
@@ -156,7 +156,7 @@ class ShardedPrediction(_PredictionLoop):
                 kwargs["batch"] = hooks.for_end_hooks(kwargs["batch"])
                 with self._bar_counting_steps(batch_idx):
                     _call_hooks(trainer, "on_predict_batch_end", output, *kwargs.values())
-                if writes_epoch and batch.indices:
+                if writes_epoch and hooks.batch.indices:
                     self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
                 if self._return_predictions or writes_epoch:
                     self._predictions[dataloader_idx].append(_on_host(output))

@@ -2,9 +2,13 @@
 
 import copy
 import sys
+from itertools import islice
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader
+
+from lightning_dpx.nested import leaves
 
 Loader = TypeVar("Loader", bound=DataLoader)
 
@@ -14,6 +18,20 @@ def copy_with(loader: Loader, **attributes: Any) -> Loader:
     twin = copy.copy(loader)
     vars(twin).update(attributes, _iterator=None)
     return twin
+
+
+def fetching_only(loader: DataLoader, batches: list[Any]) -> DataLoader:
+    """A loader like this one that fetches these lists of indices in this process, and draws no seed from the user's."""
+    settings = {"batch_sampler": batches, "generator": torch.Generator(), "num_workers": 0, "timeout": 0}
+    if has_plain_iter(loader):
+        return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **settings)  # type: ignore[arg-type]
+    return copy_with(loader, **settings, persistent_workers=False, prefetch_factor=None)
+
+
+def is_made_of_loaders(loader: DataLoader) -> bool:
+    """Whether it has an `__iter__` of its own, and holds other loaders."""
+    held = (leaf for value in attributes_of(loader).values() for leaf in islice(leaves(value), 64))
+    return not has_plain_iter(loader) and any(isinstance(leaf, DataLoader) for leaf in held)
 
 
 def stop_workers(loader: Any) -> None:

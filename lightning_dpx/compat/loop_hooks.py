@@ -51,6 +51,8 @@ class BatchHooks(Protocol):
     #: The real samples of every replica, and the ranks of those in this process.
     counts: tuple[int, ...]
     local_ranks: range
+    #: The dataset indices of this process's shards, where they are known.
+    indices: list[Any] | None
     #: What the steps of this process's replicas have returned, in evaluation.
     outputs: list[Any]
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import _squeeze_if_scalar
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import BootStrapper, MinMaxMetric, Running
 
@@ -147,6 +148,10 @@ def inside_forward(metric: Metric) -> bool:
     return not metric._should_unsync
 
 
+def computed_without_sync(metric: Metric) -> Any:
+    return _squeeze_if_scalar(type(metric).compute(metric))
+
+
 def gathers_for_itself(metric: Metric) -> bool:
     return type(metric)._sync_dist is not Metric._sync_dist
 
@@ -157,17 +162,16 @@ def interleaved(lists: Iterable[list[Any]]) -> list[Any]:
     return [item for items in zip_longest(*lists, fillvalue=absent) for item in items if item is not absent]
 
 
-def synced_by(sync: Callable[[Metric, Callable[[], None]], None], among_threads: Callable[[], bool]) -> ExitStack:
+def synced_by(sync: Callable[[Metric, Callable[[], None]], None], wanted: Callable[[Metric], bool | None]) -> ExitStack:
     """Have `sync(metric, stock)` gather a metric's states, unless the user has given it a group or a function for that.
 
-    While `among_threads()`, a metric with `dist_sync_on_step` synchronizes in `forward` with no process group.
+    `wanted(metric)` is called before each `compute`, and says whether there are other ranks, or None to ask the metric.
     """
     stock_sync, stock_gather = Metric.sync, Metric._sync_dist
 
     def begin(metric: Metric, *args: Any, **kwargs: Any) -> None:
-        ordinary = metric.dist_sync_fn is metric.process_group is None and not gathers_for_itself(metric)
-        if inside_forward(metric) and ordinary and among_threads():
-            kwargs["distributed_available"] = lambda: True
+        if (distributed := wanted(metric)) is not None and len(args) < 4:
+            kwargs["distributed_available"] = lambda: distributed
         stock_sync(metric, *args, **kwargs)
 
     def gather(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:

@@ -33,6 +33,12 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 
 
+def local_batch_norms(module: nn.Module, all_synchronized: bool) -> list[_BatchNorm]:
+    """The BatchNorm layers that are not synchronized."""
+    layers = (part for part in module.modules() if isinstance(part, _BatchNorm) and not all_synchronized)
+    return [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

@@ -9,7 +9,11 @@ from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer.call import _call_and_handle_interrupt
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
+Launcher = _Launcher
 
 
 class ReplicaView(NamedTuple):
@@ -35,6 +39,15 @@ class BaseStrategy(DDPStrategy):
     def replica_view(self) -> ReplicaView | None:
         raise NotImplementedError
 
+    def own_launcher(self) -> Launcher | None:
+        """What starts the other ranks in place of Lightning's launcher."""
+        raise NotImplementedError
+
+    def run_as_launched(self, trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """In a process that a launcher has started: run one of the Trainer's entry points, with its error handling."""
+        self._launcher = None
+        _call_and_handle_interrupt(trainer, function, *args, **kwargs)
+
     def _as_seen(self, optimizers: list[Any]) -> list[Any]:
         view = self.replica_view()
         return list(map(view.stand_in, optimizers)) if view and view.rank else optimizers
@@ -53,12 +66,17 @@ class BaseStrategy(DDPStrategy):
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @property
+    def wrapped_optimizers(self) -> list[Any]:
+        """The optimizers as `self.optimizers()` gives them to the user's module."""
+        return vars(self)["_lightning_optimizers"]
+
+    @property
     def _lightning_optimizers(self) -> Any:
         return self._as_seen(self.wrapped_optimizers)
 
     @_lightning_optimizers.setter
     def _lightning_optimizers(self, optimizers: Any) -> None:
-        self.wrapped_optimizers = optimizers
+        vars(self)["_lightning_optimizers"] = optimizers  # under the name that pickling looks for
 
     def optimizers_to_device(self) -> None:
         _optimizers_to_device(self.optimizers, self.root_device)
@@ -78,6 +96,7 @@ class BaseStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         if self.starts_processes():
             super()._configure_launcher()
+            self._launcher = self.own_launcher() or self._launcher
 
     @property
     def syncs_batchnorm(self) -> bool:

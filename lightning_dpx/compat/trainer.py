@@ -19,8 +19,15 @@ from lightning.pytorch.trainer.connectors.data_connector import _worker_check
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_dpx.compat.patches import Patch
+from lightning_dpx.registry import NAMESPACES
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def import_advice(name: str) -> str:
+    """How to get one of our classes for the namespace other than this module's."""
+    other = next(theirs for theirs in NAMESPACES if theirs != pl.__name__)
+    return f"for a Trainer of `{other}`, use `from {NAMESPACES[other]} import {name}`"
 
 
 def is_interactive() -> bool:
@@ -151,9 +158,9 @@ def counting_all_shards(trainer: pl.Trainer, other_shards: Callable[[], list[Any
 
 
 def is_built_in(callback: pl.Callback) -> bool:
-    return type(callback).__module__.startswith(("lightning.", "lightning_dpx.")) and not isinstance(
-        callback, LambdaCallback
-    )
+    return type(callback).__module__.startswith(
+        ("lightning.", "pytorch_lightning.", "lightning_dpx.")
+    ) and not isinstance(callback, LambdaCallback)
 
 
 @contextmanager

@@ -3,19 +3,23 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import compress, count
+from functools import partial
+from itertools import compress, count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_dpx.compat.distributed import called_by_dataloader
 from lightning_dpx.compat.loaders import copy_with, has_plain_iter
 from lightning_dpx.data.context import ShardContext
-from lightning_dpx.data.plan import Sharing, cut, groups, shard_sizes
-from lightning_dpx.data.shards import Shards
+from lightning_dpx.data.plan import Sharing, cut
+from lightning_dpx.data.shards import Shards, is_unequal, whole_batches
 from lightning_dpx.data.source import Source
-from lightning_dpx.nested import guess_size, leaves
+from lightning_dpx.distributed.group import Group, GroupOfOne
+from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
+from lightning_dpx.nested import leaves
 
 # Ranks whose first batches are all alike are reading the same stream.
 _ALIKE_BATCHES = 3
@@ -33,18 +37,23 @@ class _CollateShards:
         self._collate, self._sharing = collate, sharing
 
     def __call__(self, samples: list[Any]) -> list[Any]:
-        sizes = shard_sizes(len(samples), self._sharing.replicas, self._sharing.full)
-        return [sizes, [self._collate(shard) for shard in cut(samples, sizes) if shard]]
+        """The shards' sizes, the shards, and the samples too if they may have to be cut anew."""
+        sizes = self._sharing.sizes(len(samples))
+        return [sizes, [self._collate(shard) for shard in cut(samples, sizes) if shard], is_unequal(sizes) and samples]
+
+    def equalized(self, samples: list[Any]) -> Shards:
+        shards = self._sharing.equal_shards(samples)
+        return Shards(list(map(len, shards)), [self._collate(shard) for shard in shards if shard]).without_empty()
 
 
 class StreamSource(Source):
     """Yields `Shards` for all replicas from one stream."""
 
-    def __init__(self, loader: Any, replicas: int, per_device: bool, keep_last: bool) -> None:
+    def __init__(self, loader: Any, replicas: int, per_device: bool, keep_last: bool, singles: bool) -> None:
         self._rebatched = can_rebatch(loader)
         drop_last = getattr(loader, "drop_last", False) is True and not keep_last
         size = loader.batch_sampler.batch_size if self._rebatched else None
-        self.sharing = Sharing(replicas, replicas if per_device else 1, size, drop_last)
+        self.sharing = Sharing(replicas, replicas if per_device else 1, size, drop_last, singles)
         self.view, self.loader = loader, copy_with(loader) if isinstance(loader, DataLoader) else loader
         if self._rebatched:
             full = self.sharing.full
@@ -57,12 +66,12 @@ class StreamSource(Source):
         return len(self.loader) if self._rebatched else self.sharing.steps(len(self.loader))
 
     def __iter__(self) -> Iterator[Shards]:
-        if self._rebatched:
-            return (Shards(sizes, batches).without_empty() for sizes, batches in self.loader)
-        replicas = self.sharing.replicas
+        if not self._rebatched:
+            return whole_batches(iter(self.loader), self.sharing)
+        equalized = self.loader.collate_fn.equalized
         return (
-            Shards([*map(guess_size, batches), *[0] * (replicas - len(batches))], batches).without_empty()
-            for batches in groups(iter(self.loader), replicas, self.sharing.drop_last)
+            Shards(sizes, batches, None, partial(equalized, samples) if samples else None).without_empty()
+            for sizes, batches, samples in self.loader
         )
 
 
@@ -78,6 +87,15 @@ class _Across(Source):
 class Scattered(_Across):
     """Rank 0 reads the stream and sends each rank its shard, so the order is shared however the stream is shuffled."""
 
+    def __init__(self, source: Source, context: ShardContext, needs_dummy: bool) -> None:
+        super().__init__(source, context, needs_dummy)
+        self._rank_watch = ReplicaProcessGroup(_refuse_to_tell_rank)
+        held = leaves(getattr(getattr(source.view, "dataset", source.view), "__dict__", None))
+        own = [k for k, leaf in enumerate(islice(held, 1024)) if type(leaf) is int and leaf == self._group.rank]
+        first, *others = self._group.all_gather_checked("a new loader", own)
+        if set(first).intersection(*others):  # an attribute that is each rank's number
+            raise _sharded_twice()
+
     @property
     def reader(self) -> Source | None:
         return None if self._group.rank else self.source
@@ -86,21 +104,44 @@ class Scattered(_Across):
         return len(self.source)
 
     def __iter__(self) -> Iterator[Shards]:
-        with self._context.shared_rng():
-            return self._receive() if self._group.rank else self._send(iter(self.source))
+        if self._group.rank:
+            return iter(self._scatter, None)
+        with self._context.shared_rng(), self._rank_watch.as_default():
+            return self._send(iter(self.source))
 
     def _send(self, source: Iterator[Shards]) -> Iterator[Shards]:
-        for shards in source:
-            spare = shards.batches[:1] if self._needs_dummy else []
-            ranks = range(self._group.size)
-            yield Shards(
-                *self._group.scatter_object([(shards.counts, shards.batches[r : r + 1] or spare) for r in ranks])
-            )
-        self._group.scatter_object([None] * self._group.size)
+        while True:
+            with self._rank_watch.as_default():
+                shards = next(source, None)
+            if (own := self._scatter(shards)) is None:
+                return
+            yield own
 
-    def _receive(self) -> Iterator[Shards]:
-        while (own := self._group.scatter_object(None)) is not None:
-            yield Shards(*own)
+    def _scatter(self, shards: Shards | None = None) -> Any:
+        """This rank's part of rank 0's `shards`, or None at the stream's end."""
+        parts: list[Any] = [None] * self._group.size
+        if shards is not None:
+            dummy = shards.batches[:1] if self._needs_dummy else []
+            parts = [
+                (shards.counts, shards.batches[r : r + 1] or dummy, bool(shards.equalized)) for r in range(len(parts))
+            ]
+        if (own := self._group.scatter_object(parts)) is None:
+            return None
+        again = (lambda: self._scatter(shards and shards.equalized and shards.equalized())) if own[2] else None
+        return Shards(own[0], own[1], None, again)
+
+
+def _refuse_to_tell_rank() -> Group:
+    if not called_by_dataloader():
+        raise _sharded_twice()
+    return GroupOfOne()
+
+
+def _sharded_twice() -> RuntimeError:
+    return RuntimeError(
+        "You set `DPXStrategy(split_iterable=True)`, under which rank 0 reads the whole stream, but the stream uses"
+        " its rank or the other ranks, as one does that shards itself. Drop `split_iterable`, or drop that sharding."
+    )
 
 
 class Aligned(_Across):
@@ -166,10 +207,12 @@ class Aligned(_Across):
                 return
             if self._needs_dummy and any(counts) and any(lacking):
                 spare = self._borrow(counts, lacking, spare)
+            # Only as it was planned can a batch be cut anew. The counts are otherwise no longer those of its indices.
+            again = own.equalized if own is not None and not self.reads_own_data and own.counts == counts else None
             if samples and own is not None:
-                yield Shards(counts, own.batches, own.indices)
+                yield Shards(counts, own.batches, own.indices, again)
             else:
-                yield Shards(counts, [copy.deepcopy(spare)] if self._needs_dummy and any(counts) else [])
+                yield Shards(counts, [copy.deepcopy(spare)] if self._needs_dummy and any(counts) else [], None, again)
 
     def _borrow(self, counts: tuple[int, ...], lacking: tuple[bool, ...], spare: Any) -> Any:
         """A rank that has had no batch yet gets its dummy batch from one that has."""

@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from lightning_dpx.compat.loaders import (
     copy_with,
+    fetching_only,
     has_plain_iter,
     has_state,
     is_plain_batch_sampler,
@@ -20,7 +22,7 @@ from lightning_dpx.compat.loaders import (
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.plan import Sharing, groups
 from lightning_dpx.data.sampler import SamplerPass, SamplerWrapper
-from lightning_dpx.data.shards import Shards
+from lightning_dpx.data.shards import Shards, whole_batches
 from lightning_dpx.data.source import Source
 from lightning_dpx.data.tensor_dataset import with_fast_indexing
 from lightning_dpx.nested import guess_size
@@ -32,9 +34,17 @@ class IndexedSource(Source):
     """Yields `Shards`. The user's loader, whatever its class, fetches and collates each shard as a batch of its own."""
 
     def __init__(
-        self, loader: DataLoader, context: ShardContext, per_device: bool, *, needs_dummy: bool, keep_last: bool
+        self,
+        loader: DataLoader,
+        context: ShardContext,
+        per_device: bool,
+        *,
+        needs_dummy: bool,
+        keep_last: bool,
+        singles: bool,
+        presharded: bool,
     ) -> None:
-        self._context, self._needs_dummy = context, needs_dummy
+        self._context, self._needs_dummy, self._presharded = context, needs_dummy, presharded
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, attribute)
         #: Whether each item of the dataset is a whole batch, whose size shows only once it is fetched.
@@ -50,6 +60,7 @@ class IndexedSource(Source):
             context.replicas if per_device else 1,
             sampler.batch_size if plain else None,
             getattr(sampler, "drop_last", False) is True and not keep_last and not self.ready_made,
+            singles,
         )
         #: Set when several loaders have to be cut alike: the shard sizes at each step of the epoch.
         self.sizes_at: Callable[[int], Sequence[int]] | None = None
@@ -109,15 +120,18 @@ class IndexedSource(Source):
         doubtful = self._context.group is not None and self.may_yield_none
         while True:
             if plans and not plans[0][1]:
-                yield Shards(plans.popleft()[0], [], [])
+                yield self._without_own(plans.popleft()[0])
                 continue
             with self._context.shared_rng() if lazy else self._context.own_rng():
                 first, lazy = next(batches, _END), False
             if self._done:
                 self._forget_skipped(plans)
             while plans and not plans[0][1]:
-                yield Shards(plans.popleft()[0], [], [])
+                yield self._without_own(plans.popleft()[0])
             if first is _END:
+                return
+            if not plans and self._presharded:
+                yield from whole_batches(chain([first], batches), self.sharing)
                 return
             if not plans:
                 raise RuntimeError(
@@ -131,9 +145,21 @@ class IndexedSource(Source):
                     counts[rank] = counts[rank] and guess_size(batch)
             self.steps_in_epoch += 1
             wanted = self._needs_dummy or counts[self._context.local[0]]
-            shards = Shards(counts, local, indices) if wanted else Shards(counts, [], [])
+            equalized = partial(self._equalized, counts, indices) if self.sharing.full and not self.ready_made else None
+            shards = Shards(counts, local, indices, equalized) if wanted else self._without_own(counts)
             shards.counts_are_planned = doubtful
             yield shards.without_empty() if self._context.group is None else shards
+
+    def _without_own(self, counts: list[int]) -> Shards:
+        return Shards(counts, [], [], partial(self._equalized, counts, []) if self.sharing.full else None)
+
+    def _equalized(self, counts: list[int], indices: list[Any]) -> Shards:
+        if group := self._context.group:
+            indices = group.all_gather_checked("a short batch", indices[0] if counts[group.rank] else [])
+        shards = self.sharing.equal_shards(list(chain(*indices)))
+        counts, indices = _plan(shards, self._context.local, self._needs_dummy)
+        with self._context.own_rng():
+            return Shards(counts, list(fetching_only(self.loader, indices)), indices)
 
     def _forget_skipped(self, plans: deque[Plan]) -> None:
         """A loader may resume by reading and dropping the batches that it had yielded. Drop their plans too."""

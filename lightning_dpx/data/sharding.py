@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lightning_dpx.compat.loaders import copy_with, is_plain_batch_sampler
+from lightning_dpx.compat.loaders import copy_with, is_made_of_loaders, is_plain_batch_sampler
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.iterable import Aligned, Scattered, StreamSource, can_rebatch
 from lightning_dpx.data.map_style import IndexedSource
@@ -28,6 +28,8 @@ class Rules:
     presharded: bool
     training: bool
     predicting: bool
+    #: Whether a short batch may leave a replica a single sample.
+    singles: bool
 
 
 def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
@@ -40,7 +42,8 @@ def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
 
 def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
     indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    group = context.group
+    indexed, group = indexed and not is_made_of_loaders(loader), context.group
+    map_style = partial(IndexedSource, keep_last=rules.predicting, singles=rules.singles, presharded=rules.presharded)
     own_data = group is not None and (
         (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
     )
@@ -50,9 +53,9 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
         assert group is not None
         loader = loader if rules.per_device else _with_share_of_batch(loader, context.replicas)
         if indexed:
-            source = IndexedSource(loader, context.alone(), True, needs_dummy=False, keep_last=rules.predicting)
+            source = map_style(loader, context.alone(), True, needs_dummy=False)
         else:
-            source = StreamSource(loader, 1, True, rules.predicting)
+            source = StreamSource(loader, 1, True, rules.predicting, rules.singles)
         lengths: list[Any] = group.all_gather_checked("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
         checks_duplicates = not indexed and rules.split_iterable is None
@@ -60,13 +63,13 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
 
     if indexed:
         loader = _agreed(loader, context)
-        source = IndexedSource(loader, context, rules.per_device, needs_dummy=needs_dummy, keep_last=rules.predicting)
+        source = map_style(loader, context, rules.per_device, needs_dummy=needs_dummy)
         ready_made = source.ready_made
         # A shard's size is in doubt if it comes ready-made, or if the user's code may turn it into None.
         if group is not None and (ready_made or (rules.training and source.may_yield_none)):
             source = Aligned(source, context, needs_dummy, length=_length(source))
     else:
-        source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting)
+        source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting, rules.singles)
         ready_made = not can_rebatch(loader)
         source = source if group is None else Scattered(source, context, needs_dummy)
     if ready_made and not rules.per_device:
@@ -88,7 +91,7 @@ def shard_in_proportion(sources: Sequence[Any], cycling: bool, steps_done: int) 
 
     def sizes(which: int, step: int) -> list[int]:
         batches = [s.batch_at(step % len(s)) if cycling or step < len(s) else (0, 0) for s in sources]
-        return joint_sizes(batches, sources[0].sharing.replicas)[which]
+        return joint_sizes(batches, sources[0].sharing.replicas, sources[0].sharing.singles)[which]
 
     for which, source in enumerate(sources):
         source.sizes_at, source.steps_in_epoch = partial(sizes, which), steps_done

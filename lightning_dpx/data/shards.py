@@ -1,18 +1,25 @@
 """One global batch, as the replicas of this process hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from lightning_dpx.compat.modules import tree_flatten, tree_unflatten
-from lightning_dpx.data.plan import proportional
+from lightning_dpx.compat.modules import tree_flatten, tree_map, tree_unflatten
+from lightning_dpx.data.plan import Sharing, groups, proportional
+from lightning_dpx.nested import guess_size
 
 
 class Shards:
     """What a sharded loader yields."""
 
-    __slots__ = ("batches", "counts", "counts_are_planned", "indices")
+    __slots__ = ("batches", "counts", "counts_are_planned", "equalized", "indices")
 
-    def __init__(self, counts: Sequence[int], batches: list[Any], indices: list[Any] | None = None) -> None:
+    def __init__(
+        self,
+        counts: Sequence[int],
+        batches: list[Any],
+        indices: list[Any] | None = None,
+        equalized: Callable[[], "Shards"] | None = None,
+    ) -> None:
         #: The real samples of every replica, in all processes.
         self.counts = tuple(counts)
         #: A batch for each replica of this process that runs the step. It is a dummy batch if that replica's count is
@@ -20,6 +27,8 @@ class Shards:
         self.batches = batches
         #: The dataset indices of each of those batches, where they are known.
         self.indices = indices
+        #: Fetches the batch again in equal shards, if it can be cut anew. All processes make that call.
+        self.equalized = equalized
         #: Whether the counts are those of the indices, while another process's shard may have come out as None.
         self.counts_are_planned = False
 
@@ -30,6 +39,18 @@ class Shards:
             return self
         counts = [self.counts[rank] for rank in kept] + [0] * (len(self.counts) - len(kept))
         return Shards(counts, [self.batches[r] for r in kept], self.indices and [self.indices[r] for r in kept])
+
+
+def equalized(tree: Any) -> Any:
+    """Several loaders' shards, each cut anew if it can be and they differ in size."""
+    return tree_map(
+        lambda each: each.equalized() if each and each.equalized and is_unequal(each.counts) else each, tree
+    )
+
+
+def is_unequal(counts: Sequence[int]) -> bool:
+    """Among the replicas that have samples."""
+    return len(set(counts) - {0}) > 1
 
 
 def combine(tree: Any) -> Shards:
@@ -52,3 +73,9 @@ def combine(tree: Any) -> Shards:
         for i in range(len(parts[0].batches))
     ]
     return Shards(parts[0].counts, batches)
+
+
+def whole_batches(batches: Iterable[Any], sharing: Sharing) -> Iterator[Shards]:
+    """Give each replica one of a loader's batches as it comes."""
+    for group in groups(batches, sharing.replicas, sharing.drop_last):
+        yield Shards([*map(guess_size, group), *[0] * (sharing.replicas - len(group))], group).without_empty()

@@ -34,9 +34,9 @@ def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         copy_all(some_targets, some_sources)
 
 
-def add_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def add_across(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float) -> None:
     for some_targets, some_sources in _beside(targets, sources, move_large=True):
-        add_all(some_targets, some_sources)
+        add_all(some_targets, some_sources, factor)
 
 
 def _beside(

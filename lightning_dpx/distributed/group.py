@@ -50,9 +50,15 @@ class Group(ABC):
 
     @abstractmethod
     def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, header: Any = None, overlaps: bool = False, receives: bool = True
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        header: Any = None,
+        factor: float = 1,
+        overlaps: bool = False,
+        receives: bool = True,
     ) -> Pending:
-        """Begin to replace each tensor by its sum over the ranks. Either all ranks pass a header, or none does.
+        """Begin to replace each tensor by the sum of every rank's `factor` times its own. All pass a header, or none.
 
         `overlaps` says that the rank goes on computing before it waits. Unless it `receives` the sums, its tensors may
         stay as they were.
@@ -71,12 +77,13 @@ def checked(messages: Sequence[tuple[str, T]], ranks: Iterable[int] | None = Non
 
 
 class GroupOfOne(Group):
-    """The group of a replica that has no peers."""
+    """The group of a replica that has no peers. If it is given another size, it hears itself from every rank."""
 
-    rank, size = 0, 1
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
 
     def all_gather_checked(self, purpose: str, value: T) -> list[T]:
-        return [value]
+        return [value] * self.size
 
-    def all_reduce_async(self, tensors: Sequence[Tensor], *, header: Any = None, **_: bool) -> Pending:
+    def all_reduce_async(self, tensors: Sequence[Tensor], *, header: Any = None, **_: Any) -> Pending:
         return lambda: [header]

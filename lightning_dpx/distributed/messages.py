@@ -19,11 +19,18 @@ class _Pickler(pickle.Pickler):
         if type(value) is Tensor and value.layout == torch.strided and not (value.requires_grad or value.is_quantized):
             with suppress(TypeError, RuntimeError):  # on another device, or of a type that NumPy lacks
                 return _from_array, (value.numpy(),)
-        return NotImplemented
+        return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
 
 def pickled(value: Any) -> bytes:
-    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    """A class that plain pickle cannot name, such as one defined in a function, travels by value."""
+    try:
+        _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError):
+        import cloudpickle
+
+        by_value = type("_ByValue", (_Pickler, cloudpickle.Pickler), {})
+        by_value(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
 
 

@@ -3,8 +3,8 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dpx.compat.autograd import copy_all, flatten, unflatten
-from lightning_dpx.compat.distributed import calls_made, default_group
+from lightning_dpx.compat.distributed import calls_made
 from lightning_dpx.distributed.call_log import Call, CallLog
 from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Group, Pending, checked
@@ -42,7 +42,8 @@ class ProcessGroup(Group):
         self._subgroups: dict[tuple[int, ...], ProcessGroup | None] = {}
         self.where = ""
         self.log = CallLog(0, [])
-        self._foreign_calls = calls_made(tensors)
+        self._own_calls = 0
+        self._foreign_calls = self.foreign_calls
         blocking = any(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") != "0" for prefix in ("TORCH_", ""))
         self._waits_on_stream = "nccl" in dist.get_backend(tensors) and not blocking
 
@@ -99,13 +100,21 @@ class ProcessGroup(Group):
                     work.wait(timedelta(milliseconds=1))
 
     def _note_call(self, kind: str, purpose: str) -> None:
-        made = calls_made(self.tensors)
+        made = self.foreign_calls
         self.log.calls.append(Call(kind, purpose, made == self._foreign_calls))
         self._foreign_calls = made
 
-    def as_default(self) -> AbstractContextManager[None]:
-        """Make plain `torch.distributed` calls span this group alone."""
-        return default_group(self.tensors)
+    @property
+    def foreign_calls(self) -> int:
+        """A number that grows with each call that the user's code makes on `torch.distributed` itself."""
+        return made - self._own_calls if (made := calls_made(self.tensors)) else 0
+
+    @contextmanager
+    def as_own_calls(self) -> Iterator[None]:
+        """For a library that calls `torch.distributed` on our behalf."""
+        before = self.foreign_calls
+        yield
+        self._own_calls += self.foreign_calls - before
 
     def all_gather_checked(self, purpose: str, value: T) -> list[T]:
         with phase["communication"]:
@@ -126,7 +135,13 @@ class ProcessGroup(Group):
         return values
 
     def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, header: Any = None, overlaps: bool = False, receives: bool = True
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        header: Any = None,
+        factor: float = 1,
+        overlaps: bool = False,
+        receives: bool = True,
     ) -> Pending:
         # With NCCL, launching takes the device next to no time, and a phase of its own would cost two events.
         with nullcontext() if overlaps and self._waits_on_stream else phase["communication"], torch.no_grad():
@@ -140,8 +155,7 @@ class ProcessGroup(Group):
                 # exact.
                 frames = torch.zeros(self.size, FRAME_BYTES, dtype=last.dtype, device="cpu")
                 frames[self.rank] = framed(message)
-                runs[-1].append(frames)
-            waits = [self._launch(run, overlaps) for run in runs]
+            waits = [self._launch(run, factor, overlaps, frames if run is runs[-1] else None) for run in runs]
 
         def finish() -> list[Any]:
             with phase["communication"], torch.no_grad():
@@ -155,10 +169,14 @@ class ProcessGroup(Group):
     def _channel(self, tensor: Tensor) -> Any:
         return self.host if tensor.device.type == "cpu" else self.tensors
 
-    def _launch(self, run: list[Tensor], overlaps: bool) -> Callable[[], None]:
+    def _launch(self, run: list[Tensor], factor: float, overlaps: bool, frames: Tensor | None) -> Callable[[], None]:
+        values, run = sum(map(Tensor.numel, run)), run if frames is None else [*run, frames]
         in_place = len(run) == 1 and run[0].is_contiguous() and not run[0].is_conj()
         flat = run[0] if in_place else flatten(run).resolve_conj()
+        if factor != 1:
+            (flat if frames is None else flat[:values]).mul_(factor)
         self._note_call("all-reduce", _ALL_REDUCE + self.where)
+        self._own_calls += flat.is_cuda
         work = dist.all_reduce(flat, group=self._channel(flat), async_op=True)
         if overlaps:
             time_collective(work, on_stream=flat.is_cuda and self._waits_on_stream)
@@ -178,6 +196,7 @@ class ProcessGroup(Group):
                 run = [dense[i] for i in positions]
                 flat = flatten(run).resolve_conj()
                 self._note_call("broadcast", f"a broadcast of tensors{self.where}")
+                self._own_calls += flat.is_cuda
                 dist.broadcast(flat.view(torch.uint8), self.ranks[source], self._channel(flat))
                 if self.rank != source:
                     copy_all(run, unflatten(flat, run))

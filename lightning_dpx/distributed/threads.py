@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_dpx.compat.autograd import scale_all
 from lightning_dpx.distributed.cuda_streams import current_stream, wait_stream
 from lightning_dpx.distributed.flat import add_across, copy_across
 from lightning_dpx.distributed.group import Group, Pending, checked
@@ -23,6 +24,7 @@ class _Part(NamedTuple):
     purpose: str
     value: Any
     tensors: Sequence[Tensor] = ()
+    factor: float = 1
     receives: bool = True
     #: The stream on which it has made the tensors, and will read the sums.
     stream: torch.Stream | None = None
@@ -56,11 +58,17 @@ class ThreadGroup(Group):
         return self._join(_Part(purpose, value))()
 
     def all_reduce_async(
-        self, tensors: Sequence[Tensor], *, header: Any = None, overlaps: bool = False, receives: bool = True
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        header: Any = None,
+        factor: float = 1,
+        overlaps: bool = False,
+        receives: bool = True,
     ) -> Pending:
         count(sent_bytes=sum(tensor.nbytes for tensor in tensors))
         stream = current_stream(self._threads.devices[self.rank])
-        return self._join(_Part("an all-reduce", header, tensors, receives, stream))
+        return self._join(_Part("an all-reduce", header, tensors, factor, receives, stream))
 
     def _join(self, part: _Part) -> Pending:
         self._calls += 1
@@ -90,8 +98,9 @@ def _complete(parts: list[_Part]) -> None:
     with phase["communication"], torch.no_grad():
         for theirs, own in streams:
             wait_stream(own, theirs)
+        scale_all(sums, parts[0].factor)
         for part in parts[1:]:
-            add_across(sums, part.tensors)
+            add_across(sums, part.tensors, part.factor)
         for part in parts[1:]:
             copy_across(part.tensors if part.receives else (), sums)
         for theirs, own in streams:

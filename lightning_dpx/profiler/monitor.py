@@ -65,6 +65,8 @@ class PhaseMonitor(pl.Callback):
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if not isinstance(trainer, pl.Trainer):
+            raise TypeError(f"This `PhaseMonitor` is for `{pl.__name__}`; {inside.import_advice('PhaseMonitor')}.")
         if stage == "fit":
             from_launch = PhaseMonitor._first_fit and not inside.is_interactive()
             self._began = time.monotonic() - (process.age_s() if from_launch else 0.0)
@@ -216,6 +218,7 @@ class _Run:
         report.update(
             aside_s={"startup": self._startup_s, **report["aside_s"]},  # type: ignore[dict-item]
             unseen=self._unseen,
+            differences=self._runner.known_differences(),
             peak_memory_bytes=max(message.peak_memory_bytes for message in self._recorder.latest.values()),
             cpu_ms=busy * report["step_ms"],  # type: ignore[operator]
             slowest_hook=[hook, hook_s / max(1, self._steps) * 1000] if hook else None,

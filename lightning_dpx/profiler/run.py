@@ -25,6 +25,10 @@ class ProfiledRun:
     def global_batch(self) -> int | None:
         return None
 
+    def known_differences(self) -> list[dict[str, str]]:
+        """Why the result is not one device's."""
+        return []
+
     def shard_sizes(self) -> tuple[int, ...]:
         """The real samples of each replica in the latest batch, if they are counted."""
         return ()

@@ -119,6 +119,7 @@ def _check(data: dict[str, Any]) -> None:
     texts = [data["mode"], *data.get("unseen", ())]
     texts += [] if verdict is None else [verdict["kind"], verdict["message"], *verdict["advice"]]
     texts += data.get("aside_s", {})
+    texts += [each[key] for each in data.get("differences", ()) for key in ("cause", "message")]
     if not all(type(n) in (int, float) and n >= 0 for n in numbers) or not all(type(t) is str for t in texts):
         raise TypeError
     if len(texts) + sum(map(len, texts)) > _MOST_TEXT:

@@ -63,6 +63,8 @@ def render(report: Mapping[str, Any]) -> str:
     else:
         lines.append(_wrapped(f"Verdict ({verdict['kind']}): {verdict['message']}", ""))
         lines += [_wrapped(f"- {advice}", "  ") for advice in verdict["advice"]]
+    for each in report.get("differences", ()):
+        lines += ["", _wrapped(f"Not one device's result ({each['cause']}): {each['message']}", "")]
     return "\n".join(lines)
 
 

@@ -46,11 +46,11 @@ def choose(
     if nodes == 1 and processes == 1 and start_method == "popen":
         shared_gpu = devices[0].type == "cuda" and len(set(devices)) < len(devices)
         if shared_gpu or is_interactive():
-            reason = "replicas share a GPU" if shared_gpu else "a notebook cannot start processes"
+            reason = "replicas share a GPU" if shared_gpu else "this is a notebook"
             if options.reducer == "torch" or options.compression:
                 raise ValueError(
                     f"`DPXStrategy` has to use DP here, because {reason}, and DP takes neither `compression` nor"
-                    ' `reducer="torch"`. Drop that option, or run a script with one GPU for each replica.'
+                    ' `reducer="torch"`. Drop that option, or set `mode="ddp"` with one GPU for each replica.'
                 )
             return Choice(DP, reason)
     return Choice(ddp, "a process for each device scales best")

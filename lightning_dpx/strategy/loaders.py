@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.loaders import copy_with, has_state
+from lightning_dpx.compat.modules import local_batch_norms
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.proxy import LoaderProxy
 from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
@@ -25,6 +26,7 @@ class Loaders:
     ) -> None:
         """`headline` is printed with the first loader's batch sizes."""
         self._trainer, self._options, self._context, self._resume = trainer, options, context, resume
+        self._syncs_batchnorm = getattr(trainer.strategy, "syncs_batchnorm", False)
         self._headline: str | None = headline
         #: The global batch of the first training loader, if it has one size.
         self.global_batch: int | None = None
@@ -37,6 +39,7 @@ class Loaders:
             presharded=not inside.uses_distributed_sampler(self._trainer),
             training=stage == RunningStage.TRAINING,
             predicting=stage == RunningStage.PREDICTING,
+            singles=not self._has_local_batch_statistics(training=stage == RunningStage.TRAINING),
         )
         alone = self._context.replicas == 1
         if alone and (whole := WholeSource(loader)).loader is loader and not (rules.training and has_state(loader)):
@@ -52,6 +55,11 @@ class Loaders:
             return source
 
         return LoaderProxy(loader, build)
+
+    def _has_local_batch_statistics(self, training: bool) -> bool:
+        """Whether a BatchNorm layer will normalize by each shard alone."""
+        layers = local_batch_norms(self._trainer.lightning_module, self._syncs_batchnorm)
+        return any(training or layer.running_mean is None for layer in layers)
 
     def begin_pass(self, loaders: list[Any], combination: str, training: bool) -> None:
         """Before Lightning iterates these loaders, which it combines in this mode."""

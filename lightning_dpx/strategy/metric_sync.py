@@ -5,12 +5,13 @@ ranks. Everywhere else it does the work.
 """
 
 import hashlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric, NormalizedRootMeanSquaredError
@@ -18,16 +19,61 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_dpx.autograd.collectives import concatenate
 from lightning_dpx.autograd.replica import Replica, current
+from lightning_dpx.autograd.weights import reduce_values
 from lightning_dpx.compat import metrics as inside
 from lightning_dpx.distributed.group import Group
 from lightning_dpx.distributed.processes import ProcessGroup
+from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
 from lightning_dpx.nested import mapped
 
 States = dict[str, Any]
 
 
-def installed() -> AbstractContextManager[Any]:
-    return inside.synced_by(_sync, among_threads=_among_threads)
+class ShardValue(NamedTuple):
+    """What calling a metric has given on one shard."""
+
+    #: None for a metric that wraps others.
+    states: States | None
+    value: Any
+    samples: float
+
+
+#: By `id`: each metric that has been called in this batch, and its states for that call alone.
+_of_batch: dict[int, tuple[Metric, States]] = {}
+forget_batch = _of_batch.clear
+
+
+def installed(among_processes: bool) -> AbstractContextManager[Any]:
+    def has_other_ranks(metric: Metric) -> bool | None:
+        in_forward = inside.inside_forward(metric)
+        if in_forward and current.replica and (among_processes or not current.replica.hooks_run_everywhere):
+            _of_batch[id(metric)] = metric, mapped(_states(metric), Tensor, Tensor.detach)
+        # Among threads, `compute` has the other replicas' updates already, and only `dist_sync_on_step` gathers.
+        return None if among_processes else in_forward and _among_threads()
+
+    return inside.synced_by(_sync, has_other_ranks)
+
+
+def _states(metric: Metric) -> States:
+    return {name: list(x) if isinstance(x := getattr(metric, name), list) else x for name in inside.reductions(metric)}
+
+
+def shard_value(metric: Metric, samples: float) -> ShardValue:
+    return ShardValue(_of_batch.get(id(metric), (None, None))[1] or None, inside.step_value(metric), samples)
+
+
+def batch_value(metric: Metric, shards: Sequence[ShardValue]) -> Any:
+    """What calling the metric on all shards at once would give. For a wrapper, the weighted mean of their values."""
+    if all(shard.states for shard in shards) and not inside.gathers_for_itself(metric):
+        before = {name: getattr(metric, name) for name in inside.reductions(metric)}
+        try:
+            _merge(metric, [shard.states or {} for shard in shards])
+            return inside.computed_without_sync(metric)
+        finally:
+            vars(metric).update(before)
+    values = [shard.value.detach() for shard in shards if isinstance(shard.value, Tensor)]
+    alike = len(values) == len(shards) and len({value.shape for value in values}) == 1
+    return reduce_values("mean", values, [shard.samples for shard in shards]) if alike else None
 
 
 def _among_threads() -> bool:
@@ -43,8 +89,10 @@ def _sync(metric: Metric, stock: Callable[[], None]) -> None:
     purpose = f"`{type(metric).__name__}.compute`"
     forms, tracked = zip(*replica.group.all_gather_checked(purpose, (_form(metric, own, replica), bool(_tracked(own)))))
     alike = forms[0] is not None and len(set(forms)) == 1
-    if alike and not (any(tracked) or _among_threads() or isinstance(metric, NormalizedRootMeanSquaredError)):
-        return stock()
+    group, whole = replica.group, not isinstance(dist.group.WORLD, ReplicaProcessGroup)
+    if alike and whole and not (any(tracked) or isinstance(metric, NormalizedRootMeanSquaredError)):
+        with group.as_own_calls() if isinstance(group, ProcessGroup) else nullcontext():
+            return stock()
     settings = _settings(metric) if None in forms else {}
     ranks = replica.group.all_gather_checked(purpose, mapped((own, list(_tracked(own)), settings), Tensor, _to_host))
     everyone = [move_data_to_device(states, metric.device) for states, _, _ in ranks]
@@ -55,14 +103,12 @@ def _sync(metric: Metric, stock: Callable[[], None]) -> None:
         vars(metric).update(move_data_to_device(unset, metric.device))
     if counted := [states for states in everyone if states is not None]:
         _merge(metric, counted)
-        if isinstance(metric, NormalizedRootMeanSquaredError):
-            _pool_moments(metric)
     return None
 
 
 def _own_states(metric: Metric, replica: Replica) -> States | None:
     """None if they stand for no samples."""
-    own = {name: getattr(metric, name) for name in inside.reductions(metric)}
+    own = _states(metric)
     blank = not metric.update_called and all(_equal(own[name], x) for name, x in inside.defaults(metric).items())
     if blank or (not replica.samples and inside.inside_forward(metric)):
         return None
@@ -144,6 +190,8 @@ def _merge(metric: Metric, ranks: list[States]) -> None:
             merged = move_data_to_device(merged, "cpu") if metric.compute_on_cpu else merged
         reducible = callable(reduction) and len(merged) and (isinstance(merged, Tensor) or _all_tensors(merged))
         setattr(metric, name, reduction(merged) if reducible else merged)
+    if isinstance(metric, NormalizedRootMeanSquaredError):
+        _pool_moments(metric)
 
 
 def _pool_moments(metric: NormalizedRootMeanSquaredError) -> None:

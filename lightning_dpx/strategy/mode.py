@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -23,9 +24,12 @@ from lightning_dpx.compat.patches import Patch, warning_ignored
 from lightning_dpx.compat.strategy import BaseStrategy, ReplicaView
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.distributed import drift
+from lightning_dpx.distributed.group import Group, GroupOfOne
+from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
 from lightning_dpx.profiler.run import ProfiledRun
 from lightning_dpx.profiler.timeline import phase
-from lightning_dpx.strategy import second_order
+from lightning_dpx.strategy import metric_sync, second_order
+from lightning_dpx.strategy.differences import Differences
 from lightning_dpx.strategy.loaders import Loaders
 from lightning_dpx.strategy.options import Options
 from lightning_dpx.strategy.parameters import ParameterWatch
@@ -47,6 +51,15 @@ def closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | No
     return kwargs.get("closure") or next(filter(callable, args[:1]), None)
 
 
+def _group_of_step() -> Group:
+    return current.replica.group if current.replica and current.replica.has_peers else GroupOfOne()
+
+
+def _note_raw_collective() -> None:
+    if current.replica and current.replica.has_peers:
+        current.replica.note_raw_collective()
+
+
 class Mode(LoopHooks, ProfiledRun, OwnState):
     """Runs one call of `fit`, `validate`, `test` or `predict`."""
 
@@ -59,7 +72,7 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         self.strategy, self.trainer, self.options, self._reason = strategy, trainer, options, reason
         self.module, self.device = trainer.lightning_module, strategy.root_device
         self.fitting = trainer.state.fn == TrainerFn.FITTING
-        self.resume = ResumeState(trainer, self.device, self)
+        self.resume, self.differences = ResumeState(trainer, self.device, self), Differences()
         #: Undoes, when closed, all that the mode has done to the Trainer, the module and torch.
         self.cleanup = ExitStack()
         self._step, self._training_batches = Step(), 0
@@ -89,6 +102,12 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         if self.fitting or replicas > 1 or self.trainer.predicting:
             self.cleanup.enter_context(inside.requeue_only_noted(self.trainer, self._note_requeue_signal))
         self.cleanup.enter_context(interceptor.active())
+        self.cleanup.enter_context(metric_sync.installed(among_processes=context.group is not None))
+        if context.group is None and not (dist.is_initialized() and dist.get_world_size() > 1):
+            self.cleanup.enter_context(ReplicaProcessGroup(_group_of_step, _note_raw_collective).as_default())
+            self.cleanup.enter_context(warning_ignored(r"It is recommended to use `self\.log\(.*sync_dist=True"))
+        if not hasattr(self.module, "no_sync"):
+            self.cleanup.enter_context(Patch.NO_SYNC.set(self.module, "no_sync", nullcontext))
 
     def place_module(self) -> None:
         """Once the module is on its device, and before there are optimizers."""
@@ -124,6 +143,9 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
 
     def settings(self) -> dict[str, Any]:
         return {"batch": self.options.batch, "compression": self.options.compression}
+
+    def known_differences(self) -> list[dict[str, str]]:
+        return self.differences.for_report()
 
     def global_batch(self) -> int | None:
         return self.loaders.global_batch

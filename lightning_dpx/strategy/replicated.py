@@ -13,7 +13,7 @@ from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.compat.loop_hooks import ShardedLoopHooks
 from lightning_dpx.compat.results import LogReducer
 from lightning_dpx.data.context import ShardContext
-from lightning_dpx.data.shards import Shards, combine
+from lightning_dpx.data.shards import Shards, combine, equalized, is_unequal
 from lightning_dpx.strategy import metric_sync
 from lightning_dpx.strategy.mode import Mode
 
@@ -39,6 +39,7 @@ class Batch:
 
     def __init__(self, shards: Shards, local_ranks: range, logs: LogReducer) -> None:
         self.counts, self.shards, self.local_ranks, self._logs = shards.counts, shards.batches, local_ranks, logs
+        self.indices = shards.indices
         self.outputs: list[Any] = []
         #: Which of `shards` the running hook has.
         self.shard_in_hook = 0
@@ -61,9 +62,10 @@ class Replicated(Mode, ShardedLoopHooks):
 
     def _open(self, interceptor: BackwardInterceptor, context: ShardContext) -> None:
         self.batch = Batch(Shards((), []), context.local, self.logs)
+        #: The stages, such as "train", whose steps this process has seen call `torch.distributed` themselves.
+        self._communicating: set[str] = set()
         super()._open(interceptor, context)
         self.cleanup.enter_context(batchnorm.in_sync_batchnorm())
-        self.cleanup.enter_context(metric_sync.installed())
 
     def place_module(self) -> None:
         if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
@@ -79,9 +81,35 @@ class Replicated(Mode, ShardedLoopHooks):
             scaler.scale(torch.zeros((), device=self.device))
 
     def begin_batch(self, fetched: Any) -> list[Any]:
-        self.batch = Batch(self._agree_on_counts(combine(fetched)), self.batch.local_ranks, self.logs)
+        shards = self._agree_on_counts(combine(fetched))
+        if is_unequal(shards.counts) and self._anyone(self._stage in self._communicating):
+            shards = self._in_equal_shards(fetched, shards)
+        self.batch = Batch(shards, self.batch.local_ranks, self.logs)
         self._training_batches += self.trainer.training
         return self.batch.shards
+
+    @property
+    def _stage(self) -> str:
+        stage = self.trainer.state.stage
+        return (stage and stage.dataloader_prefix) or ""
+
+    def _in_equal_shards(self, fetched: Any, shards: Shards) -> Shards:
+        """For a step with collective calls of its own. A batch in which a shard has come out as None stays as it is."""
+        if shards.counts != combine(fetched).counts:
+            return shards
+        equal = combine(equalized(fetched))
+        if (repeated := sum(equal.counts) - sum(shards.counts)) > 0:
+            self.differences.note(
+                "padding",
+                f"Your step calls `torch.distributed`, which needs equal shards, so a batch of {sum(shards.counts)} got"
+                f" {repeated} of its samples twice, as under Lightning's DDP. Set `drop_last=True`, make each batch a"
+                f" multiple of {len(shards.counts)}, or use `lightning_dpx.gather`, which takes unequal shards.",
+            )
+        return equal if not is_unequal(equal.counts) else shards
+
+    def _anyone(self, flag: bool) -> bool:
+        """Whether the flag is set in any process."""
+        return flag
 
     def _agree_on_counts(self, shards: Shards) -> Shards:
         """With counts that all processes agree on."""
@@ -90,6 +118,7 @@ class Replicated(Mode, ShardedLoopHooks):
     def end_batch(self) -> None:
         self.batch = Batch(Shards(self.batch.counts, []), self.batch.local_ranks, self.logs)
         self.logs.stand_for(None)
+        metric_sync.forget_batch()
 
     def shard_sizes(self) -> tuple[int, ...]:
         return self.batch.counts

@@ -26,6 +26,7 @@ from lightning_dpx.compat.strategy import BaseStrategy, ReplicaView
 from lightning_dpx.profiler.monitor import PhaseMonitor
 from lightning_dpx.strategy import resume
 from lightning_dpx.strategy.choice import Choice, choose
+from lightning_dpx.strategy.ddp.notebook import NotebookLauncher
 from lightning_dpx.strategy.mode import Mode
 from lightning_dpx.strategy.options import Options
 
@@ -103,6 +104,10 @@ class DPXStrategy(BaseStrategy):
             **ddp,
         )
 
+    def __repr__(self) -> str:
+        """Lightning shows this when it is given the strategy of its other namespace."""
+        return f"<{type(self).__name__} for `{pl.__name__}`; {inside.import_advice('DPXStrategy')}>"
+
     # The mode
 
     @property
@@ -127,6 +132,12 @@ class DPXStrategy(BaseStrategy):
             rank_zero_only.rank = 0  # type: ignore[attr-defined]
 
     @override
+    def own_launcher(self) -> NotebookLauncher | None:
+        started = self.cluster_environment is not None and self.cluster_environment.creates_processes_externally
+        alone = self.start_method == "popen" and self.num_nodes == 1 and not started
+        return NotebookLauncher(self) if alone and inside.is_interactive() else None
+
+    @override
     def replica_view(self) -> ReplicaView | None:
         return self.runner.replica_view() if self.runner else None
 
@@ -138,7 +149,9 @@ class DPXStrategy(BaseStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        return super().global_rank if self.starts_processes() else view.rank if (view := self.replica_view()) else 0
+        if view := self.replica_view():
+            return view.rank
+        return super().global_rank if self.starts_processes() else 0
 
     @property
     @override
@@ -148,9 +161,9 @@ class DPXStrategy(BaseStrategy):
     @property
     @override
     def world_size(self) -> int:
-        if self.starts_processes():
-            return super().world_size
-        return view.world_size if (view := self.replica_view()) else 1
+        if view := self.replica_view():
+            return view.world_size
+        return super().world_size if self.starts_processes() else 1
 
     @property
     @override
@@ -224,6 +237,8 @@ class DPXStrategy(BaseStrategy):
                     self._state_after_fit = runner.state_dict()
         self.model = self.lightning_module
         ParallelStrategy.teardown(self)
+        if isinstance(self.launcher, NotebookLauncher):
+            self.launcher.after_teardown()
 
     # Checkpoints
 

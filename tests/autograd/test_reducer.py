@@ -32,7 +32,7 @@ def test_the_sums_are_right_whatever_each_rank_uses_in_each_step(seed):
         reducer.track(parameters := [torch.ones(2, requires_grad=True) for _ in range(6)])
         for ranks in used:
             loss = sum(parameters[i].sum() * 10**group.rank for i in ranks[group.rank])
-            sums, headers = reducer.reduce(Peers.of(group), loss.backward, overlap=True, header=group.rank)
+            sums, headers = reducer.reduce(Peers.of(group), loss.backward, 1, overlap=True, header=group.rank)
             assert headers == [0, 1, 2] and all(parameter.grad is None for parameter in parameters)
             results.append({i: total[0].item() for i, total in sums.items()})
         return results
@@ -54,7 +54,7 @@ def test_buckets_leave_during_backward_and_after_the_users_hooks():
             (hidden := a * 2).register_hook(lambda _: events.append("backward"))
             if step:
                 b.register_post_accumulate_grad_hook(lambda parameter: events.append(parameter.grad.item()))
-            reducer.reduce(Peers.of(group), (hidden * b).sum().backward, overlap=True, orders=[(1, 0)])
+            reducer.reduce(Peers.of(group), (hidden * b).sum().backward, 1, overlap=True, orders=[(1, 0)])
         reducer.track([])
         return events, len(b._post_accumulate_grad_hooks)
 

@@ -53,6 +53,9 @@ export function reportPanels(report, widths) {
     : null;
   return [
     verdictPanel(report),
+    report.differences?.length > 0 &&
+      card("differences", "The result is not one device's", null,
+        el("ul", {}, report.differences.map(({ cause, message }) => el("li", {}, el("b", {}, `${cause}: `), withCode(message))))),
     card("step", "One step", `mean of ${report.steps.toLocaleString("en-US")} steps; ${setting}`, stepBar(report.phases_ms, widths.full), legend(report)),
     el("div", { class: "pair" },
       card("ranks", "Ranks side by side", null, ranksChart(report.ranks, slow, widths.half)),

@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch as pl
-from torch import nn
 
 from lightning_dpx.compat.metrics import METRICS, MetricInterceptor, metrics_in, state_kept
-from lightning_dpx.compat.modules import OWN_ATTRIBUTES, is_batch_norm, is_norm
+from lightning_dpx.compat.modules import OWN_ATTRIBUTES, is_batch_norm, is_norm, local_batch_norms
 
 
 def _muted(metric: Any, name: str, run: Callable[[], Any], call: Any) -> Any:
@@ -22,13 +21,8 @@ def leaving_no_trace(trainer: pl.Trainer, sync_batchnorm: bool) -> tuple[ExitSta
     """Mute metrics until the stack is closed. The function takes back running statistics and appends to lists."""
     module = trainer.lightning_module
     parts = [part for part in module.modules() if not isinstance(part, METRICS)]
-    synced = [isinstance(part, nn.SyncBatchNorm) or (sync_batchnorm and is_batch_norm(part)) for part in parts]
-    statistics = [
-        (buffer, buffer.clone())
-        for part, is_synced in zip(parts, synced)
-        if is_norm(part) and not is_synced
-        for buffer in part.buffers(recurse=False)
-    ]
+    local = [*local_batch_norms(module, sync_batchnorm), *(p for p in parts if is_norm(p) and not is_batch_norm(p))]
+    statistics = [(buffer, buffer.clone()) for part in local for buffer in part.buffers(recurse=False)]
 
     def lists() -> list[list[Any]]:
         values = [value for part in parts for name, value in vars(part).items() if name not in OWN_ATTRIBUTES]

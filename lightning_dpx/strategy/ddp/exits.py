@@ -16,10 +16,14 @@ _GRACE_S = 3.0
 _TRANSPORT_ERRORS = "by peer|Broken pipe|remote process exited|pair closure|Socket closed"
 
 
+def is_lost_peer(error: str) -> bool:
+    return bool(re.search(_TRANSPORT_ERRORS, error))
+
+
 def explain(exception: BaseException, rank: int, verdict: str | None) -> None:
     """A rank whose peer has gone, or whose call the watchdog has ended with this `verdict`, gets an error from the
     transport, which names neither rank nor cause."""
-    if not isinstance(exception, RuntimeError) or not re.search(_TRANSPORT_ERRORS, str(exception)):
+    if not isinstance(exception, RuntimeError) or not is_lost_peer(str(exception)):
         return
     if verdict:
         exception.args = (verdict,)

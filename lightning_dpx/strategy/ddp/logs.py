@@ -1,7 +1,9 @@
 """Logged values in DDP."""
 
+import math
+import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +11,13 @@ from torch import Tensor
 from lightning_dpx.autograd.weights import Number, reduce_values
 from lightning_dpx.compat.results import Entry, LogReducer, Results
 from lightning_dpx.distributed.group import Group
+from lightning_dpx.distributed.messages import pickled
+from lightning_dpx.nested import leaves, mapped, tensors_in
+from lightning_dpx.strategy.differences import Differences
+from lightning_dpx.strategy.metric_sync import ShardValue, batch_value, shard_value
+
+#: What a rank's value stands for: its shards; all its samples of the epoch, being logged in an epoch hook; all ranks.
+Scope = Literal["shards", "epoch", "all"]
 
 
 class ProcessLogReducer(LogReducer):
@@ -17,10 +26,17 @@ class ProcessLogReducer(LogReducer):
 
     spans_processes = True
 
-    def __init__(self, group: Group, module: torch.nn.Module, device: torch.device, summed: bool) -> None:
+    def __init__(
+        self, group: Group, module: torch.nn.Module, device: torch.device, summed: bool, differences: Differences
+    ) -> None:
         self._group, self._module, self._device, self._summed = group, module, device, summed
-        #: For each key: its entry, and whether its value covers all ranks rather than being rank 0's.
-        self._entries: dict[str, tuple[Any, bool]] = {}
+        self._differences = differences
+        #: For each key: its entry's label, and what its value stands for.
+        self._entries: dict[str, tuple[Any, Scope]] = {}
+        #: This rank's samples so far in the epoch, for training and for evaluation.
+        self._samples_in_epoch = {True: 0, False: 0}
+        self._unsent_metrics: dict[str, ShardValue] = {}
+        self._sent_metrics: dict[str, ShardValue] = {}
         self._unsent: dict[str | None, tuple[Tensor, float]] = {}
         self._sent: dict[str | None, tuple[Tensor, float]] = {}
         #: The keys that all ranks know, and so can name by number.
@@ -29,16 +45,34 @@ class ProcessLogReducer(LogReducer):
         #: The global loss, once the ranks have exchanged what they offered.
         self.loss: Tensor | None = None
 
+    def begin_epoch(self, training: bool) -> None:
+        self._samples_in_epoch[training] = 0
+
+    def begin_batch(self, training: bool, samples: int) -> None:
+        self._samples_in_epoch[training] += samples
+        self.stand_for(samples)
+
     def log(self, results: Results, entry: Entry) -> None:
-        is_number = isinstance(entry.value, Tensor)
-        entry = entry.weighed(self.samples)
+        is_number, scope, entry = isinstance(entry.value, Tensor), self._scope(entry), entry.weighed(self.samples)
         if is_number and (self.samples == 0 or entry.batch_size == 0):
             return
         key = results.store(entry)
         if key not in self._entries:
-            self._entries[key] = (entry.label, entry.synced or (self.samples is not None and not entry.rank_zero_only))
-        if is_number and entry.options["on_step"] and not entry.rank_zero_only:
-            self._unsent[key] = (entry.value, float(entry.batch_size or 0))
+            self._entries[key] = (entry.label, scope)
+        if entry.options["on_step"] and not entry.rank_zero_only and self.samples != 0:
+            if is_number:
+                self._unsent[key] = (entry.value, float(entry.batch_size or 0))
+            elif (
+                not entry.value.dist_sync_on_step
+                and (shard := shard_value(entry.value, entry.batch_size or 0)).value is not None
+            ):
+                self._unsent_metrics[key] = shard
+
+    def _scope(self, entry: Entry) -> Scope:
+        if entry.rank_zero_only:
+            return "all"
+        weighed_by_user = entry.synced and (entry.batch_size is not None or entry.reduction != "mean")
+        return "shards" if self.samples is not None or weighed_by_user else "epoch"
 
     def offer_loss(self, loss: Tensor | None) -> None:
         self.loss = None
@@ -47,31 +81,36 @@ class ProcessLogReducer(LogReducer):
             self._unsent[None] = (loss.detach().reshape(()) if loss.numel() == 1 else loss.detach().mean(), 1.0)
 
     def drop_unsent(self) -> bool:
-        unsent, self._unsent = self._unsent, {}
+        unsent, self._unsent, self._unsent_metrics = self._unsent | self._unsent_metrics, {}, {}
         return any(key is not None for key in unsent)
 
-    def pack(self) -> list[tuple[Any, float | None, float]]:
-        """A value on a GPU is left out of the header, since reading it would wait for the device."""
+    def pack(self) -> list[tuple[Any, ...]]:
+        """For each value: its key, itself or a metric's states as bytes, and its weight. What is on a GPU is left out
+        of the header, since reading it would wait for the device."""
         self._sent, self._unsent = self._unsent, {}
+        self._sent_metrics, self._unsent_metrics = self._unsent_metrics, {}
+        numbers = [(key, float(value) if value.is_cpu else None, weight) for key, (value, weight) in self._sent.items()]
+        metrics = [(key, pickled(mapped(shard, Tensor, _left_on_gpu)), 0) for key, shard in self._sent_metrics.items()]
         return [
-            (
-                key and self._numbers.get(key, (key, self._entries[key][0])),
-                float(value) if value.is_cpu else None,
-                weight,
-            )
-            for key, (value, weight) in self._sent.items()
+            (key and self._numbers.get(key, (key, self._entries[key][0])), *rest) for key, *rest in (*numbers, *metrics)
         ]
 
     def unpack(self, results: Results, headers: Sequence[Any], loss_weights: Sequence[Number]) -> bool:
         """Set the step values from all ranks' headers, and say whether there were any."""
         table: dict[str | None, dict[int, tuple[Any, Any]]] = {}
+        metrics: dict[str, dict[int, ShardValue]] = {}
         for rank, header in enumerate(headers):
             for name, value, weight in header:
                 if isinstance(name, tuple) and name[0] not in self._numbers:
                     self._numbers[name[0]] = len(self._labels)
                     self._labels.append(name)
                 key = name[0] if isinstance(name, tuple) else None if name is None else self._labels[name][0]
-                table.setdefault(key, {})[rank] = (value, loss_weights[rank] if key is None else weight)
+                if key and isinstance(value, bytes):
+                    metrics.setdefault(key, {})[rank] = pickle.loads(value)
+                else:
+                    table.setdefault(key, {})[rank] = (value, loss_weights[rank] if key is None else weight)
+        for key, shards in metrics.items():
+            self._set_metric_value(results, key, shards)
         labels = {key: None if key is None else self._labels[self._numbers[key]][1] for key in table}
         ways = {
             key: label[2]["reduce_fx"] if label else "sum" if self._summed else "mean" for key, label in labels.items()
@@ -84,12 +123,28 @@ class ProcessLogReducer(LogReducer):
             dtype = torch.promote_types(own[0].dtype if own else self._module.dtype, torch.float32)  # type: ignore[arg-type]
             value = torch.as_tensor(number, dtype=dtype, device=self._device if key in merged else "cpu")
             if key and label:
-                self._entries.setdefault(key, (label, True))
+                self._entries.setdefault(key, (label, "shards"))
                 results.set_step_value(results.ensure(Entry(label[0], label[1], value, label[2], 1, False)), value)
             else:
                 self.loss = value
-        self._sent = {}
-        return any(key is not None for key in table)
+        self._sent, self._sent_metrics = {}, {}
+        return bool(metrics) or any(key is not None for key in table)
+
+    def _set_metric_value(self, results: Results, key: str, shards: dict[int, ShardValue]) -> None:
+        hook, name, options = label = self._labels[self._numbers[key]][1]
+        metric: Any = self._module.get_submodule(options["metric_attribute"])
+        if missing := [leaf for leaf in leaves(shards) if isinstance(leaf, Tensor) and leaf.is_meta]:
+            # Each rank writes its own states into its part of one tensor, which is all-reduced.
+            parts = torch.zeros(sum(map(Tensor.numel, missing)), dtype=torch.float64, device=self._device)
+            pieces = dict(zip(map(id, missing), parts.split(list(map(Tensor.numel, missing)))))
+            for place, own in zip(tensors_in(shards.get(self._group.rank)), tensors_in(self._sent_metrics.get(key))):
+                if place.is_meta:
+                    pieces[id(place)].copy_(own.detach().reshape(-1))
+            self._group.all_reduce([parts])
+            shards = mapped(shards, Tensor, lambda x: pieces[id(x)].view(x.shape).to(x.dtype) if x.is_meta else x)
+        if (value := batch_value(metric, list(shards.values()))) is not None:
+            self._entries.setdefault(key, (label, "shards"))
+            results.set_step_value(results.ensure(Entry(hook, name, metric, options, 1, False)), value)
 
     def _merge_on_device(self, table: dict[Any, dict[int, tuple[Any, Any]]], ways: dict[Any, str]) -> dict[Any, Tensor]:
         """Each rank fills its row of a table, and the table is summed. Where the host knows the weights, a rank writes
@@ -112,21 +167,43 @@ class ProcessLogReducer(LogReducer):
 
     def settle_epoch(self, results: Results) -> None:
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}
-        ranks: list[Any] = self._group.all_gather_checked("the end of an epoch", own)
-        for key in sorted({key for rank in ranks for key in rank}):
-            holders = [rank[key] for rank in ranks if key in rank]
-            (hook, name, options), covers_all, total = holders[0]
+        samples = self._samples_in_epoch[results.training]
+        ranks: list[Any] = self._group.all_gather_checked("the end of an epoch", (own, samples))
+        for key in sorted({key for rank, _ in ranks for key in rank}):
+            holders = [(*rank[key], samples) for rank, samples in ranks if key in rank]
+            (hook, name, options), scope, total, _ = holders[0]
             self._entries.setdefault(key, holders[0][:2])
             if total is None:
                 metric = self._module.get_submodule(options["metric_attribute"])
                 results.set_epoch_value(results.ensure(Entry(hook, name, metric, options, 1, False)), None)
                 continue
-            totals = [total for _, _, total in holders] if covers_all else [total]
-            reduction = options["reduce_fx"]
-            means = [value / weight if weight else float("nan") for value, weight in totals]
-            value = reduce_values(reduction, means, [weight for _, weight in totals])
+            totals = [total] if scope == "all" else [holder[2] for holder in holders]
+            values, weights = (
+                [value / weight if weight else math.nan for value, weight in totals],
+                [w for _, w in totals],
+            )
+            if scope != "epoch":
+                value = reduce_values(options["reduce_fx"], values, weights)
+            else:
+                value = self._epoch_mean(hook, name, values, [holder[3] for holder in holders])
             blank = torch.zeros((), dtype=torch.promote_types(self._module.dtype, torch.float32), device=self._device)  # type: ignore[arg-type]
             results.set_epoch_value(results.ensure(Entry(hook, name, blank, options, 1, False)), value)
+
+    def _epoch_mean(self, hook: str, name: str, values: list[float], samples: list[int]) -> float:
+        """Of what the ranks have logged in an epoch hook. That is one device's value if it is a mean over samples."""
+        if all(math.isclose(value, values[0], rel_tol=1e-6) or repr(value) == repr(values[0]) for value in values):
+            return values[0]
+        message = (
+            f"`{hook}` logs {name!r} with a different value on each rank, so it got their mean, weighted by samples. If"
+            " it is computed from outputs that you collect in a list, compute it from"
+            " `lightning_dpx.gather(self.outputs)`."
+        )
+        self._differences.note("logging", message, about=name)
+        return reduce_values("mean", values, samples if any(samples) else [1] * len(values))
+
+
+def _left_on_gpu(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta") if tensor.is_cuda else tensor.detach()
 
 
 def _is_on_device(cell: tuple[Any, Any]) -> bool:

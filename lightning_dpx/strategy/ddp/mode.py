@@ -17,14 +17,17 @@ from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import Peers, Replica
 from lightning_dpx.compat import trainer as inside
-from lightning_dpx.compat.distributed import calls_made, default_store
+from lightning_dpx.compat.distributed import default_store
 from lightning_dpx.compat.metrics import forget_computed, metrics_in
 from lightning_dpx.compat.modules import shared_state
+from lightning_dpx.compat.strategy import ReplicaView
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.rng import RNGStates
 from lightning_dpx.data.shards import Shards
 from lightning_dpx.distributed import drift
+from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.distributed.processes import ProcessGroup
+from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
 from lightning_dpx.strategy import metric_sync
 from lightning_dpx.strategy.ddp import exits, predictions
 from lightning_dpx.strategy.ddp.buffers import Buffers
@@ -58,7 +61,9 @@ class DDP(Replicated):
         assert world is not None
         self.world, self.rng = world, RNGStates(self.device, world.rank)
         store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
-        self.logs = ProcessLogReducer(world, self.module, self.device, self.options.loss_reduction == "sum")
+        self.logs = ProcessLogReducer(
+            world, self.module, self.device, self.options.loss_reduction == "sum", self.differences
+        )
         self._compressor = COMPRESSORS[self.options.compression](world) if self.options.compression else None
         self._buffers = Buffers(self.module, world, on_host=self.device.type == "cpu" and self.fitting)
         self._stopping = Stopping(self.trainer, world, store)
@@ -67,6 +72,10 @@ class DDP(Replicated):
         self.cleanup.callback(self._leave_group)
         #: Undoes what holds for one batch only.
         self._batch_cleanup = ExitStack()
+        #: The default process group of a short batch's step, and what undoes that.
+        self._step_group: ReplicaProcessGroup | None = None
+        self._in_step = ExitStack()
+        self._foreign_calls = 0
         self._take_back: Callable[[], None] | None = None
         #: How many batches this evaluation has had, and whether this rank has sat one out without telling the others.
         self._evaluated, self._sat_out = 0, False
@@ -200,16 +209,21 @@ class DDP(Replicated):
             counts = self.world.all_gather_checked("the next batch", 0 if empty else counts[self.world.rank])
         else:
             self._sat_out |= empty
-        return Shards(counts, [] if empty else shards.batches)
+        return Shards(counts, [] if empty else shards.batches, shards.indices)
+
+    def _anyone(self, flag: bool) -> bool:
+        return any(self.world.all_gather_checked("a batch of unequal shards", flag))
 
     def begin_batch(self, fetched: Any) -> list[Any]:
         shards, training = super().begin_batch(fetched), self.trainer.training
         counts = self.batch.counts
-        self.logs.stand_for(counts[self.world.rank])
+        self.logs.begin_batch(training, counts[self.world.rank])
         self.rng.switch(own=self._hooks_transfer or not training)
         self._follow_parameters()
         if not any(counts):
             return shards
+        if len(set(counts)) > 1:
+            self._span_ranks_with_samples()
         if not training and not all(counts):
             self._leave_out_empty_ranks()
             return shards
@@ -221,6 +235,15 @@ class DDP(Replicated):
             self._buffers.before_step(counts)
         return shards
 
+    def _span_ranks_with_samples(self) -> None:
+        """In a short batch, the step's own `torch.distributed` calls get a group that leaves dummy batches out, and
+        that raises on unequal shapes where gloo would abort."""
+        world = self.world
+        group = world.subgroup(tuple(rank for rank, samples in enumerate(self.batch.counts) if samples))
+        self._step_group = ReplicaProcessGroup(
+            lambda: group or GroupOfOne(world.rank, world.size), self.replica.note_raw_collective
+        )
+
     def _leave_out_empty_ranks(self) -> None:
         """A rank with no samples sits an evaluation batch out, and the others' collective calls go on without it."""
         metrics, counts = self._metrics(), self.batch.counts
@@ -228,7 +251,6 @@ class DDP(Replicated):
         self._batch_cleanup.callback(metric_sync.align_windows, self.world, metrics)
         if group := self.world.subgroup(tuple(rank for rank, samples in enumerate(counts) if samples)):
             self._batch_cleanup.enter_context(self.replica.among(Peers.of(group, tuple(filter(None, counts)))))
-            self._batch_cleanup.enter_context(group.as_default())
 
     def _metrics(self) -> list[Any]:
         return metrics_in([self.module, *self.trainer.callbacks])  # type: ignore[attr-defined]
@@ -258,17 +280,34 @@ class DDP(Replicated):
             self._check_weights()
 
     def end_batch(self) -> None:
+        self._in_step.close()
         self._batch_cleanup.close()
-        self._take_back = None
+        self._take_back = self._step_group = None
         self.replica.set_items(None)
         if self.trainer.training:
             self.rng.switch(own=False)
         super().end_batch()
 
-    # Steps. They draw from the rank's own random state, and the optimizer from the shared one.
+    # Steps
+
+    def _enter_step(self) -> None:
+        """For a step or its backward pass, as opposed to the optimizer. They draw from the rank's own random state."""
+        self.rng.switch(own=True)
+        self._foreign_calls = self.world.foreign_calls
+        if self._step_group is not None and dist.group.WORLD is not self._step_group:
+            self._in_step.enter_context(self._step_group.as_default())
+
+    def _pause_step(self) -> None:
+        self.rng.switch(own=False)
+        self._in_step.close()
+
+    def _note_raw_collectives(self) -> None:
+        """Those of the step's own code, since `_enter_step`."""
+        if self.replica.made_raw_collective or self.world.foreign_calls != self._foreign_calls:
+            self._communicating.add(self._stage)
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.rng.switch(own=True)
+        self._enter_step()
         if name == "training_step":
             # A graph that has been split cannot be differentiated twice.
             with nullcontext() if self._second_order else self.interceptor.reducer.splitting_compiled_graphs():
@@ -276,13 +315,15 @@ class DDP(Replicated):
             return output if self._step.automatic else self.with_global_loss(output)
         group = self.replica.group
         assert isinstance(group, ProcessGroup)
-        before = group.log.count, calls_made(group.tensors)
+        before = group.log.count
         self.batch.outputs.append(super().step(name, args, kwargs))
-        if before != (group.log.count, calls_made(group.tensors)):
+        self._in_step.close()
+        if before != group.log.count or self._stage in self._communicating:
             self._headers.set(evaluation_communicates=True)
         return self.batch.outputs[0]
 
     def _end_step(self, output: Any) -> None:
+        self._note_raw_collectives()
         loss = loss_of(output)
         if self._step.automatic:
             self.logs.offer_loss(None if loss is None else loss.detach() / self._step.window_size)
@@ -294,7 +335,7 @@ class DDP(Replicated):
         super()._end_step(output)
 
     def _leave_step(self) -> None:
-        self.rng.switch(own=False)
+        self._pause_step()
         if self._take_back:
             self._take_back()
 
@@ -316,23 +357,28 @@ class DDP(Replicated):
             return self.logs.loss
         self.logs.offer_loss(None if loss is None else torch.as_tensor(loss, device=self.device))
         self._headers.exchange("the end of the optimizer's closure", self.replica)
-        self.rng.switch(own=False)
+        self._note_raw_collectives()
+        self._pause_step()
         return with_value(loss, self.logs.loss)
 
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
-        self.rng.switch(own=False)
+        manual = not self.module.automatic_optimization
+        if manual:
+            self._note_raw_collectives()
+        self._pause_step()
         result = super()._update(optimizer, step, closure)
-        self.rng.switch(own=not self.module.automatic_optimization)
+        self._enter_step() if manual else self._pause_step()
         return result
 
     def _run_closure(self, closure: Closure) -> Any:
-        self.rng.switch(own=True)
+        self._enter_step()
         return super()._run_closure(closure)
 
     # Epochs
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
+        self.logs.begin_epoch(training=True)
         self.rng.reseed(self.trainer.current_epoch)
         self._buffers.after_hooks()
 
@@ -355,6 +401,7 @@ class DDP(Replicated):
 
     def begin_evaluation(self) -> None:
         self._evaluated = 0
+        self.logs.begin_epoch(training=False)
         self._buffers.before_evaluation()
 
     def end_evaluation(self) -> None:
@@ -374,6 +421,12 @@ class DDP(Replicated):
         """None after a failure, since a callback that saves a checkpoint then would wait for the others forever."""
         failed = self._broken or (self.trainer.interrupted and not self.trainer.received_sigterm)
         return None if failed or self.replica.group.size == 1 else self.replica
+
+    def replica_view(self) -> ReplicaView | None:
+        """The Trainer's rank and world size are always those of `torch.distributed`."""
+        if not isinstance(group := dist.group.WORLD, ReplicaProcessGroup):
+            return None
+        return ReplicaView(group.rank(), group.size(), lambda value: value)
 
     def broadcast(self, value: T, source: int) -> T:
         group = self.replica_with_peers() and self.replica.group

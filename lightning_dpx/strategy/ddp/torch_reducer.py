@@ -24,10 +24,6 @@ class _TorchReducer(Reducer):
 
     reduces_by_itself = False
 
-    def __init__(self, ranks: int) -> None:
-        super().__init__()
-        self.loss_factor = float(ranks)
-
     @property
     def has_forecast(self) -> bool:
         return True
@@ -56,7 +52,7 @@ class TorchDDP(DDP):
     sees_communication = False
 
     def _new_reducer(self) -> Reducer:
-        return _TorchReducer(self.world.size)
+        return _TorchReducer()
 
     def place_module(self) -> None:
         super().place_module()
@@ -80,7 +76,8 @@ class TorchDDP(DDP):
         if name != "training_step":
             return super()._call_step(name, args, kwargs)
         self._refuse_unfreezing()
-        return Strategy.training_step(self.strategy, *args, **kwargs)
+        with self.world.as_own_calls():  # the wrapper broadcasts buffers
+            return Strategy.training_step(self.strategy, *args, **kwargs)
 
     def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         self._refuse_unfreezing()

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
 
 from lightning_dpx.autograd.replica import current
-from lightning_dpx.autograd.weights import reduce_values
 from lightning_dpx.compat import metrics as inside
 from lightning_dpx.compat.metrics import METRICS, MetricInterceptor
 from lightning_dpx.strategy.dp.state.module_replica import ModuleReplica
+from lightning_dpx.strategy.metric_sync import ShardValue, batch_value, shard_value
 
 
 class _Recording:
@@ -75,8 +74,8 @@ class MetricReplay:
         return group.all_gather_checked(purpose, run())[0]
 
     def replay(self, counts: Sequence[int]) -> None:
-        """Also empties the copies' metrics, and makes each value for the step the weighted mean of the shards'."""
-        step_values: dict[int, tuple[Any, list[tuple[Any, int]]]] = {}
+        """Also empties the copies' metrics, and makes each value for the step cover all shards."""
+        step_values: dict[int, tuple[Any, list[ShardValue]]] = {}
         for recording, samples in zip(self._recordings, counts[1:]):
             calls, recording.calls = recording.calls, []
             to_come = Counter(id(twin) for twin, _, _ in calls)
@@ -86,7 +85,7 @@ class MetricReplay:
                     name = "update"  # its value for the step already covers all replicas
                 parts = [part for part in original.modules() if isinstance(part, METRICS[0]) and name == "forward"]
                 for part in parts:
-                    step_values.setdefault(id(part), (part, [(inside.step_value(part), counts[0])]))
+                    step_values.setdefault(id(part), (part, [shard_value(part, counts[0])]))
                 args, kwargs = recording.state.to_root_device(call)
                 with torch.no_grad(), ExitStack() as slots:
                     for window in inside.windows_in(original.modules()):
@@ -94,10 +93,9 @@ class MetricReplay:
                     getattr(original, name)(*args, **kwargs)
                 to_come[id(twin)] -= 1
                 for part in parts:
-                    step_values[id(part)][1].append((inside.step_value(part), samples))
+                    step_values[id(part)][1].append(shard_value(part, samples))
             for twin in {id(twin): twin for twin, _, _ in calls}.values():
                 type(twin).reset(twin)
-        for metric, pairs in step_values.values():
-            pairs = [(value.detach(), weight) for value, weight in pairs if isinstance(value, Tensor)]
-            if len({value.shape for value, _ in pairs}) == 1:
-                inside.set_step_value(metric, reduce_values("mean", *zip(*pairs)))
+        for metric, shards in step_values.values():
+            if (value := batch_value(metric, shards)) is not None:
+                inside.set_step_value(metric, value)

@@ -88,7 +88,7 @@ class DP(Replicated):
         """Built at the first batch, when hooks such as `on_fit_start` have finished the module."""
         if self._replicas is None:
             self._replicas = Replicas(
-                self.module, self.interceptor, self.devices, self._optimizer.stand_in, self.cleanup
+                self.module, self.interceptor, self.devices, self._optimizer.stand_in, self.differences, self.cleanup
             )
             if not self.fitting:
                 self._seed_devices()
@@ -219,15 +219,21 @@ class DP(Replicated):
                     copy.refresh_gradients(self.interceptor.parameters)
                 else:
                     copy.sit_out_manual_step()
+            self._attributes = replicas.parameter_attributes() if step.checks_drift else None
             self.logs.begin_step(len(self.batch.shards))
             # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
             with self._twice_differentiable(), self._precision(name):
                 with replicas.metrics.during_step():
                     outputs = replicas.run(partial(self._step_of, name, args, kwargs), self._active)
                 with phase["gather"]:
-                    replicas.collect(self._active, evaluating=not step.training)
+                    # A backward hook may take from a list what a forward hook has put there, so lists wait for it.
+                    lists = not (step.training and step.automatic)
+                    replicas.collect(self._active, evaluating=not step.training, lists=lists)
                     self.logs.end_step(self.module, self.device)
             self._end_step(outputs)
+            replicas.refuse_new_attributes(self._attributes)
+            if self.replica.made_raw_collective:
+                self._communicating.add(self._stage)
             with phase["gather"]:
                 if step.training:
                     return self._merged(outputs)
@@ -335,6 +341,7 @@ class DP(Replicated):
             replicas.run(work, self.batch.counts, gradients_to_all=False)
         with phase["gather"]:
             replicas.collect(self._active)
+        replicas.refuse_new_attributes(self._attributes)
 
     def end_closure(self, loss: Any) -> Any:
         if self._step.automatic and not self.interceptor.made_loop_pass:

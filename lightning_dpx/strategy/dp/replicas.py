@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_dpx.autograd.graph import walk_graph
@@ -22,8 +22,10 @@ from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.distributed.replica_threads import ReplicaThreads, sharing_cores
 from lightning_dpx.distributed.threads import ThreadGroup
 from lightning_dpx.profiler.timeline import phase
+from lightning_dpx.strategy.differences import Differences
 from lightning_dpx.strategy.dp.copies import ReplicaCopy
 from lightning_dpx.strategy.dp.metrics import MetricReplay
+from lightning_dpx.strategy.dp.state.kinds import holds_tensors
 
 T = TypeVar("T")
 
@@ -56,6 +58,7 @@ class Replicas:
         interceptor: BackwardInterceptor,
         devices: Sequence[torch.device],
         stand_in: Callable[[int, Any], Any],
+        differences: Differences,
         cleanup: ExitStack,
     ) -> None:
         if any(map(is_compiled, module.modules())):
@@ -76,7 +79,7 @@ class Replicas:
         self.threads = ReplicaThreads(devices, take_turns=torch.are_deterministic_algorithms_enabled())
         cleanup.callback(self.threads.close)
         cleanup.enter_context(Patch.RNG_STATE.set(torch, "get_rng_state", partial(self._in_turn, torch.get_rng_state)))
-        self._warned_of: set[str] = set()
+        self._differences = differences
         self._groups: dict[tuple[int, int], list[ThreadGroup]] = {}
 
     def _in_turn(self, get_rng_state: Callable[[], Tensor]) -> Tensor:
@@ -124,6 +127,20 @@ class Replicas:
                     ' method, or use `DPXStrategy(mode="ddp")`.'
                 )
 
+    def parameter_attributes(self) -> dict[tuple[int, str], Any]:
+        """Those of the first copy's parameters that hold tensors."""
+        parameters = enumerate(self.interceptors[1].parameters)
+        return {(i, name): value for i, p in parameters for name, value in vars(p).items() if holds_tensors(value)}
+
+    def refuse_new_attributes(self, before: dict[tuple[int, str], Any] | None) -> None:
+        """Libraries for per-sample gradients keep what their hooks see on the parameters."""
+        for (i, name), value in self.parameter_attributes().items() if before is not None else ():
+            if value is not (before or {}).get((i, name)):
+                raise RuntimeError(
+                    f"A hook has stored `{name}` on a parameter, as Opacus does with per-sample gradients. In DP the"
+                    ' one optimizer would see that for the first shard only. Use `DPXStrategy(mode="ddp")`.'
+                )
+
     def track(self, parameters: list[Tensor]) -> None:
         self.interceptors[0].reducer.track(parameters)
         for copy in self.copies:
@@ -147,16 +164,16 @@ class Replicas:
                     copy.refresh_gradients(self.interceptors[0].parameters, edited=True)
                 copy.state.refresh_weights(set(parameters))
 
-    def collect(self, counts: Sequence[int], evaluating: bool = False) -> None:
-        """Bring the copies' appended items and metric updates to the user's module, in replica order."""
-        for copy in self.copies[: len(counts) - 1]:
+    def collect(self, counts: Sequence[int], evaluating: bool = False, *, lists: bool = True) -> None:
+        """Bring the copies' metric updates, and with `lists` their appended items, to the user's module in order."""
+        for copy in self.copies[: len(counts) - 1] if lists else ():
             for name, certain in copy.state.collect().items():
-                if (evaluating or certain) and name not in self._warned_of:
-                    self._warned_of.add(name)
-                    rank_zero_warn(
+                if evaluating or certain:
+                    message = (
                         f"Your step writes to `self.{name}`, and in DP only the first replica's value is kept. If it"
                         " collects results, append them to a list, or use `self.log`, a metric or `gather`."
                     )
+                    self._differences.note("state", message, about=name)
         self.metrics.replay(counts)
 
     def global_loss(self, losses: Sequence[Any], counts: Sequence[int]) -> Any:

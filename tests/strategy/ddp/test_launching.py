@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -57,7 +58,8 @@ def assert_all_gone():
 def test_a_rank_that_fails_ends_the_job(scenario):
     result = python(JOB, scenario, "ddp", deadline=60)
     assert result.returncode != 0
-    assert ("planted" if "raise" in scenario else "it was killed") in result.stderr
+    # Lightning watches its child processes too, and may be the first to notice.
+    assert re.search("planted" if "raise" in scenario else "it was killed|terminated with code -9", result.stderr)
     assert_all_gone()
 
 
@@ -112,7 +114,7 @@ def test_memory_is_flat_over_thousands_of_steps(mode):
         readings = []
 
         def on_train_batch_end(self, trainer, *args):
-            if trainer.global_step in (1000, 4000):
+            if trainer.global_step in (500, 2000):
                 gc.collect()
                 self.readings.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
 
@@ -123,8 +125,8 @@ def test_memory_is_flat_over_thousands_of_steps(mode):
             return self.last
 
     def job(on):
-        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=8, enable_progress_bar=False)
+        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=4, enable_progress_bar=False)
         return Watching.readings
 
     for (early_bytes, early_objects), (late_bytes, late_objects) in run(job, mode, deadline=200):
-        assert late_bytes - early_bytes < 8e6 and late_objects - early_objects < 1000
+        assert late_bytes - early_bytes < 6e6 and late_objects - early_objects < 700

@@ -8,13 +8,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import AttributeDict
 from torch import Tensor, nn
 
 from lightning_dpx import nested
 
 ATOMS = nested.ATOMS | {torch.dtype, torch.Size}
-DICTS = (dict, OrderedDict, defaultdict, AttributeDict)
 #: Following changes costs every step time for each item. So a dict or set that is larger than this when the run
 #: begins is taken for a lookup table and shared, as are the later items of a list, unless there are tensors in them.
 MOST_ITEMS = 256
@@ -22,6 +20,11 @@ MOST_ITEMS = 256
 MOST_BYTES = 1 << 20
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
+
+
+def is_dict(kind: type) -> bool:
+    """`AttributeDict` is the class of `hparams`, in either of Lightning's namespaces."""
+    return kind in (dict, OrderedDict, defaultdict) or (issubclass(kind, dict) and kind.__name__ == "AttributeDict")
 
 
 def holds_tensors(value: Any) -> bool:

@@ -29,12 +29,12 @@ from lightning_dpx.nested import mapped, moved
 from lightning_dpx.strategy.dp.state.containers import DequeLink, DictLink, ListLink, RecordingDeque
 from lightning_dpx.strategy.dp.state.kinds import (
     ATOMS,
-    DICTS,
     MOST_BYTES,
     MOST_ITEMS,
     holds_tensors,
     is_copied_dict,
     is_copied_object,
+    is_dict,
     is_frozen_dataclass,
     is_plain,
 )
@@ -137,7 +137,7 @@ class ModuleReplica:
             return self._add(ListLink(value, [], name))
         if kind is deque:
             return self._add(DequeLink(value, RecordingDeque(maxlen=value.maxlen), name))
-        if kind in DICTS and (own_dict or is_copied_dict(value)):
+        if is_dict(kind) and (own_dict or is_copied_dict(value)):
             (twin := copy.copy(value)).clear()
             return self._add(DictLink(value, twin, name, name if own_dict else ""))
         if isinstance(value, np.ndarray) and (
@@ -203,8 +203,8 @@ class ModuleReplica:
         elif type(source) is list:
             links.append(link := self._add(ListLink(source, twin, name), follow=False))
             (link.settle if was_empty else link.keep_own)(self)
-        elif type(source) in DICTS or (not isinstance(source, nn.Module) and is_copied_object(source, False)):
-            dicts = (source, twin, name) if type(source) in DICTS else (vars(source), vars(twin), name, "attributes")
+        elif is_dict(type(source)) or (not isinstance(source, nn.Module) and is_copied_object(source, False)):
+            dicts = (source, twin, name) if is_dict(type(source)) else (vars(source), vars(twin), name, "attributes")
             links.append(link := self._add(DictLink(*dicts), follow=False))
             link.given = {} if was_empty else dict.fromkeys(link.twin)
             link.settle(self)
