@@ -149,6 +149,27 @@ def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
     assert line == "Trainer(devices=1, strategy=DPXStrategy())  # with batch_size=8"
 
 
+def test_scan_takes_the_other_namespace_and_a_strategy_given_by_name():
+    Path("train.py").write_text("""
+import torch, pytorch_lightning as pl, lightning_dpx
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(3, 1)
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+pl.Trainer(accelerator="cpu", devices=1, strategy="dpx").fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 3), 4))
+""")
+    runs = json.loads(dpx("scan", "--json", "train.py").stdout)["runs"]
+    assert {(run["mode"], run["global_batch"], run["samples_per_s"] > 0) for run in runs} == {("single", 4, True)}
+
+
 SAVING = """
 import sys, torch, lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import SLURMEnvironment
