@@ -113,7 +113,7 @@ def _own_states(metric: Metric, replica: Replica) -> States | None:
     if blank or (not replica.samples and inside.inside_forward(metric)):
         return None
     for name, reduction in inside.reductions(metric).items():
-        if reduction is dim_zero_cat and isinstance(own[name], list) and _all_tensors(own[name]) and own[name]:
+        if reduction is dim_zero_cat and isinstance(own[name], list) and _all_tensors(own[name]) and own[name][1:]:
             own[name] = [dim_zero_cat(own[name])]
     return own
 

@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lightning_dpx.autograd import batchnorm
 from lightning_dpx.autograd.interceptor import BackwardInterceptor, route
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import Replica, Step, current
@@ -102,9 +103,13 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         if self.fitting or replicas > 1 or self.trainer.predicting:
             self.cleanup.enter_context(inside.requeue_only_noted(self.trainer, self._note_requeue_signal))
         self.cleanup.enter_context(interceptor.active())
+        self.cleanup.enter_context(batchnorm.in_sync_batchnorm())
         self.cleanup.enter_context(metric_sync.installed(among_processes=context.group is not None))
         if context.group is None and not (dist.is_initialized() and dist.get_world_size() > 1):
             self.cleanup.enter_context(ReplicaProcessGroup(_group_of_step, _note_raw_collective).as_default())
+            self.cleanup.enter_context(
+                inside.sigterm_only_noted(self.trainer, partial(inside.agree_on_sigterm, self.trainer))
+            )
             self.cleanup.enter_context(warning_ignored(r"It is recommended to use `self\.log\(.*sync_dist=True"))
         if not hasattr(self.module, "no_sync"):
             self.cleanup.enter_context(Patch.NO_SYNC.set(self.module, "no_sync", nullcontext))

@@ -65,7 +65,6 @@ class Replicated(Mode, ShardedLoopHooks):
         #: The stages, such as "train", whose steps this process has seen call `torch.distributed` themselves.
         self._communicating: set[str] = set()
         super()._open(interceptor, context)
-        self.cleanup.enter_context(batchnorm.in_sync_batchnorm())
 
     def place_module(self) -> None:
         if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):

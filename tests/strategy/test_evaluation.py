@@ -116,13 +116,14 @@ def test_checkpointing_and_early_stopping_decide_as_on_one_device(mode, tmp_path
     same_as_one_device(job, mode, 3)
 
 
-def test_rank_zero_decides_a_value_computed_at_the_epochs_end():
+def test_all_ranks_agree_on_a_value_computed_at_the_epochs_end():
     class Own(Net):
         def validation_step(self, batch, batch_idx):
             pass
 
         def on_validation_epoch_end(self):
             self.log("own", self.global_rank + 1.0)
+            self.log("first", self.global_rank + 1.0, rank_zero_only=True)
             self.log("synced", self.global_rank + 1.0, sync_dist=True)
 
         def on_train_epoch_end(self):
@@ -133,7 +134,8 @@ def test_rank_zero_decides_a_value_computed_at_the_epochs_end():
         trainer.fit(Own(), on.loader(samples()), on.loader(samples()))
         return trainer.current_epoch, {key: value.item() for key, value in trainer.callback_metrics.items()}
 
-    assert run(job, "ddp") == [(4, {"own": 1, "synced": 1.5, "stop": -3})] * 2
+    mean = (15 * 1 + 14 * 2) / 29  # the ranks have 15 and 14 samples
+    assert run(job, "ddp") == [(4, pytest.approx({"own": mean, "first": 1, "synced": mean, "stop": -3 / 29}))] * 2
 
 
 @both_modes
@@ -209,7 +211,7 @@ def test_plain_distributed_calls_go_on_without_a_rank_that_has_no_samples():
             torch.distributed.all_reduce(size)
             self.log("smallest", size.double(), reduce_fx="min")
 
-    assert run(lambda on: on.trainer().validate(Raw(), on.loader(samples(17))), "ddp", 3) == [[{"smallest": 5}]] * 3
+    assert run(lambda on: on.trainer().validate(Raw(), on.loader(samples(14))), "ddp", 3) == [[{"smallest": 2}]] * 3
 
 
 class Predicting(Net):
@@ -261,7 +263,7 @@ def test_a_prediction_writer_gets_each_shards_indices(mode):
         return Writer.written
 
     written = sorted(entry for entries in run(job, mode, 3) for entry in entries)
-    assert written == list(enumerate([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14], [15, 16]]))
+    assert written == list(enumerate([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13], [14, 15], [16]]))
 
 
 @every_mode

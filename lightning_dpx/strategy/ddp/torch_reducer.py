@@ -76,8 +76,10 @@ class TorchDDP(DDP):
         if name != "training_step":
             return super()._call_step(name, args, kwargs)
         self._refuse_unfreezing()
-        with self.world.as_own_calls():  # the wrapper broadcasts buffers
-            return Strategy.training_step(self.strategy, *args, **kwargs)
+        return Strategy.training_step(self.strategy, *args, **kwargs)
+
+    def _note_raw_collectives(self) -> None:
+        """The wrapper's own calls cannot be told from the step's."""
 
     def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         self._refuse_unfreezing()
