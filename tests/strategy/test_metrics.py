@@ -41,21 +41,22 @@ class Scoring(Net):
 
 
 @both_modes
-@pytest.mark.parametrize(("count", "devices"), [(12, 3), (13, 3), (4, 3), (4, 5)])
-def test_every_metric_that_torchmetrics_ships(mode, count, devices):
+@pytest.mark.parametrize(("count", "singles"), [(12, True), (13, True), (4, True), (4, False)])
+def test_every_metric_that_torchmetrics_ships(mode, count, singles):
     """With even batches; with a last batch for one replica; with single samples; with a replica that never has a
     sample."""
 
     def job(on):
         trainer = on.trainer(max_epochs=1, precision=32, inference_mode=False)
         module, loader = Scoring(), on.loader(samples(count), 2)
+        module.unused = None if singles else torch.nn.BatchNorm1d(1, track_running_stats=False)
         trainer.validate(module, loader)
         trainer.fit(module, loader)
         return module.values
 
-    (expected,), wrong = run(job, "plain", devices), set()
+    (expected,), wrong = run(job, "plain", 3), set()
     assert len(expected) == 2 and len(expected[0]) > 170
-    for stages in run(job, mode, devices, deadline=120):
+    for stages in run(job, mode, 3, deadline=120):
         for stage, (values, true_values) in enumerate(zip(stages, expected)):
             for name in values:
                 try:
