@@ -54,6 +54,7 @@ def test_the_transformer_demo(mode):
     same_as_one_device(lambda on: on.fit(without_dropout(LightningTransformer(50)), on.loader(text(21))), mode)
 
 
+@pytest.mark.heavy
 @every_mode
 def test_the_lstm_demo_which_carries_a_hidden_state_for_each_row(mode):
     def job(on):

@@ -80,6 +80,9 @@ class NCCL(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def alltoall(self, outputs, tensors, opts=None):
+        return self._run("all_to_all", tensors, outputs, lambda inputs, outputs: self._gloo.alltoall(outputs, inputs))
+
     def barrier(self, opts=None):
         work = self.allreduce([torch.zeros(1, device="cuda")])
         self._stream.synchronize()

@@ -34,7 +34,7 @@ class Scored(Net):
         if 5 in batch[2]:
             self.log("rare", 5.0, sync_dist=self.sync, on_epoch=True)
         self.accuracy(logits, batch[1])
-        self.area.update(logits, batch[1])
+        self.area.update(logits.softmax(1), batch[1])  # it guesses for each update whether it has logits
         self.several.update(logits, batch[1])
         self.log_dict({"accuracy": self.accuracy, "area": self.area}, on_step=False, on_epoch=True)
         self.log_dict(self.several, on_step=False, on_epoch=True)

@@ -189,7 +189,7 @@ def test_an_optimizer_and_a_scheduler_kept_as_attributes_and_replaced_midway(mod
     class Keeping(Manual):
         def on_train_batch_start(self, batch, batch_idx):
             if self.current_epoch == 0 and batch_idx == 2:
-                self.net[2] = nn.Linear(8, 3).double()
+                self.net[2] = nn.Linear(8, 3).to(self.device, torch.float64)
                 self.trainer.strategy.setup_optimizers(self.trainer)
 
         def training_step(self, batch, batch_idx):

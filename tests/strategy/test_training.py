@@ -189,7 +189,7 @@ class Tokens(Net):
     def training_step(self, batch, batch_idx):
         tokens = self.per_sample[batch[2].cpu() // 4].to(self.device)
         if self.trainer.strategy.__class__.__name__ != "DPXStrategy" and not tokens.sum():
-            return None
+            return 0 * self.loss(batch) if self.on_gpu else None  # a count on a GPU is not read
         loss_weight(tokens.sum())
         return (self.loss(batch, reduction="none") * tokens).sum() / tokens.sum()
 

@@ -54,7 +54,9 @@ def assert_all_gone():
     assert time.time() - float(Path("struck").read_text()) < 20
 
 
-@pytest.mark.parametrize("scenario", ["raise:0", "raise:1", "SIGKILL:0", "SIGKILL:1"])
+@pytest.mark.parametrize(
+    "scenario", ["raise:1", "SIGKILL:0", *(pytest.param(s, marks=pytest.mark.heavy) for s in ("raise:0", "SIGKILL:1"))]
+)
 def test_a_rank_that_fails_ends_the_job(scenario):
     result = python(JOB, scenario, "ddp", deadline=60)
     assert result.returncode != 0
@@ -108,6 +110,7 @@ json.dump([trainer.strategy.mode, steps, sorted(seen)], open("result.json", "w")
     assert json.loads(Path("result.json").read_text()) == ["dp", [8, 8], [["MainThread", 0], ["dpx-replica-1", 0]]]
 
 
+@pytest.mark.heavy
 @both_modes
 def test_memory_is_flat_over_thousands_of_steps(mode):
     class Watching(pl.Callback):

@@ -266,7 +266,7 @@ def test_plain_objects_change_once_in_a_step_and_hook_objects_keep_their_replica
         def training_step(self, batch, batch_idx):
             self.annealer.value *= 0.9
             self.hparams.rate *= 0.9
-            loss = self.loss([batch[0] + self.shift, batch[1]]) + self.catcher.output.square().mean()
+            loss = self.loss([batch[0] + self.shift.to(self.device), batch[1]]) + self.catcher.output.square().mean()
             return loss * self.annealer.value * self.hparams.rate
 
     same_as_one_device(lambda on: on.fit(Annealed()), "dp", 3)
