@@ -15,7 +15,7 @@ from measuring import step_ms
 from workloads import Classifier, loader, mlp
 from lightning_dpx import DPXStrategy
 
-ms = step_ms(Classifier(mlp(64, 256, 256, 10)), loader((64,), 32, 1500, 2), 2, strategy=DPXStrategy("ddp"))
+ms = step_ms(Classifier(mlp(64, 256, 256, 10)), loader((64,), 32, 600, 2), 2, strategy=DPXStrategy("ddp"))
 pathlib.Path("ms").write_text(str(ms))
 """
 
