@@ -1,7 +1,7 @@
 """A character-level language model on lines of unequal length.
 
 Each shard's loss is a mean over a different number of tokens, so the plain mean of the shards' losses is not the
-batch's. `loss_weight` makes it so, across devices and across the accumulation window.
+batch's. The strategy reads each shard's count off the loss's graph, so the step needs nothing special.
 """
 
 import lightning.pytorch as pl
@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from lightning_dpx import DPXStrategy, loss_weight
+from lightning_dpx import DPXStrategy
 
 LINES = [" ".join(map(str, range(start, start + count))) + "." for start in range(100) for count in range(1, 9)]
 PADDING = 0
@@ -30,9 +30,7 @@ class LanguageModel(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         logits, targets = self.head(self.gru(self.embed(batch[:, :-1]))[0]), batch[:, 1:]
         loss = F.cross_entropy(logits.transpose(1, 2), targets, ignore_index=PADDING)
-        tokens = int((targets != PADDING).sum())
-        loss_weight(tokens)
-        self.log("loss", loss, batch_size=tokens, on_step=False, on_epoch=True, prog_bar=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, prog_bar=True)
         return loss
 
     def configure_optimizers(self):

@@ -24,7 +24,7 @@ LOADED_TWICE = tuple(
     f"lightning_dpx.{package}{name}"
     for package, names in {
         "": ["strategy"],
-        "cli.": ["loggers", "trial"],
+        "cli.": ["check_trial", "loggers", "scan_trial", "trial"],
         "compat.": [
             "combined_loader",
             "evaluation_loops",

@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
     elif config.getoption("other_namespace"):
         items[:] = _parity(items, config)
     # With a CUDA build, a backward pass in this process spoils it for forking, so tests that make one come last.
-    last = ("test_function", "test_optimizers", "test_reducer", "test_interceptor")
+    last = ("test_function", "test_optimizers", "test_reducer", "test_interceptor", "test_losses")
     items.sort(key=lambda item: item.path.stem in last or item.name == "test_docstrings")
 
 

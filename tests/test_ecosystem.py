@@ -17,8 +17,6 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
-from lightning_dpx import loss_weight
-
 
 @every_mode
 @pytest.mark.parametrize("model", [BoringModel, ManualOptimBoringModel])
@@ -247,13 +245,7 @@ class Pretrained(Net):
 def test_distilgpt2_with_a_padding_collator(mode):
     class Finetuned(Pretrained):
         def training_step(self, batch, batch_idx):
-            # The model's own loss is computed in float32.
-            logits, labels = (
-                self.net(batch["input_ids"], attention_mask=batch["attention_mask"]).logits,
-                batch["labels"],
-            )
-            loss_weight((labels[:, 1:] != -100).sum())
-            return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+            return self.net(**batch).loss
 
     def job(on):
         import transformers
@@ -267,7 +259,7 @@ def test_distilgpt2_with_a_padding_collator(mode):
         on.fit(module.train(), on.loader(lines, 2, collate_fn=collate, shuffle=True), max_epochs=1)
         return module.digest()
 
-    same_as_one_device(job, mode, deadline=400)
+    same_as_one_device(job, mode, tolerance=1e-6, deadline=400)  # the model takes its loss in float32
 
 
 @pytest.mark.heavy

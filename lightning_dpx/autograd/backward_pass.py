@@ -6,11 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_dpx.autograd.accumulation import put_gradients, take_gradients
 from lightning_dpx.autograd.all_reduce import ANCHOR, root_at
 from lightning_dpx.autograd.graph import Graph, walk_graph, zero_gradients
+from lightning_dpx.autograd.loss.parts import SUMMED, Loss, Outline
+from lightning_dpx.autograd.loss.shares import ROW, common_names, device_shares, fill_rows, host_shares
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import AllReduceKey, Replica
 from lightning_dpx.autograd.weights import LossWeight, Number, is_one, ratio
@@ -22,10 +25,12 @@ class PassMetadata(NamedTuple):
     """What a replica tells the others before a pass that is not a plain one."""
 
     weight: LossWeight
+    outline: Outline | None
     #: Positions of the parameters that its graph reaches, or None if it has not looked.
     order: tuple[int, ...] | None
     all_reduces: list[AllReduceKey]
     made_collective: bool
+    made_raw_collective: bool
     retain_graph: bool
     create_graph: bool
     header: Any
@@ -41,6 +46,11 @@ class BackwardPass:
     weight: LossWeight
     #: The phase that running it is charged to.
     phase: Phase
+    #: The loss that it starts from, if that has been read, and what each of its parts is multiplied by beside `scale`.
+    loss: Loss | None = None
+    ratios: Sequence[Number] = ()
+    #: Every replica's share of the loss's first part, if the losses have the same parts.
+    shares: Any = None
     #: What its `grad_outputs` are multiplied by: its share of the global loss, and what all replicas' weights add up
     #: to.
     scale: Number = 1.0
@@ -66,8 +76,10 @@ class BackwardPass:
         earlier_gradients = any(key.of_gradients for key in self.replica.all_reduces)
         return not self.replica.samples and self.reducer.reduces_by_itself and not earlier_gradients
 
-    def exchange_metadata(self, graph: Graph | None, needs_graph: bool) -> "BackwardPass":
-        """Tell the other replicas this one's weight and what its graph reaches, and return the pass as agreed."""
+    def exchange_metadata(self, graph: Graph | None, needs_graph: bool, header: Any = None) -> "BackwardPass":
+        """Tell the other replicas this one's weight and what its graph reaches, and return the pass as agreed.
+
+        `header` is one that has been packed already."""
         replica, call, position = self.replica, self.call, self.reducer.position
         group, headers = replica.peers.gradient_group, replica.peers.headers
         if graph is None and group.size > 1 and (needs_graph or replica.made_collective or replica.all_reduces):
@@ -81,8 +93,15 @@ class BackwardPass:
         if not call.accumulate_grad:
             purpose = f"`autograd.grad` for {len(wanted)} inputs (set {zlib.crc32(repr(wanted).encode()):x})"
         all_reduces = graph.all_reduces if graph is not None and self.weight.samples else []
-        flags = replica.made_collective, call.retain_graph, call.create_graph
-        own = PassMetadata(self.weight, order, all_reduces, *flags, headers and headers.pack())
+        flags = replica.made_collective, replica.made_raw_collective, call.retain_graph, call.create_graph
+        own = PassMetadata(
+            self.weight,
+            self.loss.outline if self.loss else None,
+            order,
+            all_reduces,
+            *flags,
+            header or (headers and headers.pack()),
+        )
         metadata = group.all_gather_checked(purpose, own)
 
         call = replace(
@@ -99,7 +118,26 @@ class BackwardPass:
         if headers:
             headers.unpack([each.header for each in metadata], weights)
         total = 1.0 if replica.summed else sum(weights)
-        return replace(agreed, scale=ratio(weights[group.rank], total, 0.0) if self.weight.value else 0.0, total=total)
+        scale = ratio(weights[group.rank], total, 0.0) if self.weight.value else 0.0
+        return replace(agreed, scale=scale, total=total).weighed_by_divisors()
+
+    def weighed_by_divisors(self) -> "BackwardPass":
+        """Once it is weighed by samples: the pass with each part of the loss at its own share."""
+        replica, group = self.replica, self.replica.peers.gradient_group
+        outlines, samples = [m.outline for m in self.metadata], [m.weight.samples for m in self.metadata]
+        if (names := common_names(outlines, samples)) is None:
+            replica.losses.note_unmatched(outlines, samples)
+            return replace(self, ratios=[1.0] * len(self.loss.parts)) if self.loss else self
+        shares: Any = host_shares(outlines, samples)
+        if shares is None:
+            table = torch.zeros(group.size, len(names), ROW, dtype=torch.float64, device=replica.device)
+            if self.loss:
+                fill_rows(table[group.rank], self.loss, self.weight.samples, with_values=False)
+            group.all_reduce([table])
+            shares = device_shares(names, table, samples)
+        if self.loss is None or names == [SUMMED]:
+            return replace(self, scale=float(self.loss is not None), shares=shares[0])
+        return replace(self, ratios=[part[group.rank] / self.scale for part in shares], shares=shares[0])
 
     def run(self, factor: float = 1.0) -> list[Tensor | None]:
         """Run the engine, from this replica's share over `factor`. Returns the results of an `autograd.grad`."""
@@ -109,8 +147,8 @@ class BackwardPass:
         if self.is_weightless and self.weight.samples:
             outputs, grad_outputs = [], []  # its loss may be 0/0, which even a gradient of zero would pass on
             zeros = self._zero_gradients()
-        elif not is_one(scale):
-            grad_outputs = [None if each is None else (each * scale).to(each.dtype) for each in grad_outputs]
+        elif not is_one(start := scale * self.ratios[0] if len(self.ratios) == 1 else scale):
+            grad_outputs = [None if each is None else (each * start).to(each.dtype) for each in grad_outputs]
         # Start at every all-reduce that a peer will come to, so that nobody waits there alone.
         for key in sorted({key for each in self.metadata for key in each.all_reduces} & replica.all_reduces.keys()):
             edge, gradient = root_at(replica.all_reduces[key])
@@ -121,6 +159,8 @@ class BackwardPass:
         inputs = [*call.inputs, ANCHOR] if call.inputs and replica.all_reduces else call.inputs
         before = take_gradients(parameters) if call.accumulate_grad and self.drops_gradients else None
         with self.phase, ExitStack() as hooks:
+            if self.loss and self.ratios and call.outputs:
+                self.loss.reweigh(self.ratios, hooks)
             if isinstance(scale, Tensor):
                 hooks.enter_context(self.reducer.mask.unless(scale > 0, parameters))
             # An input's gradient stays the replica's own, since a further pass may well start from it.

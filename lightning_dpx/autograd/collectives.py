@@ -19,6 +19,7 @@ _SUMMABLE = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 def _shapes(replica: Replica, purpose: str, x: Tensor) -> tuple[Tensor, list[tuple[int, ...]]]:
     """Every replica's shape, and `x`, which now requires a gradient if any replica's does."""
+    replica.note_gather()
     tracked = x.requires_grad and torch.is_grad_enabled()
     shapes, dtypes, tracking = zip(*replica.group.all_gather_checked(purpose, (tuple(x.shape), str(x.dtype), tracked)))
     if len(set(dtypes)) > 1:
@@ -58,6 +59,7 @@ def gather(x: Gathered) -> Gathered:
 
 
 def _gather_items(replica: Replica, items: list[Any]) -> list[Any]:
+    replica.note_gather()
     own = mapped(list(items), Tensor, Tensor.detach) if replica.samples else []
     if isinstance(replica.group, ProcessGroup):
         return [

@@ -18,9 +18,11 @@ from lightning_dpx.autograd.accumulation import GradAccumulator, Gradients, Wind
 from lightning_dpx.autograd.all_reduce import all_reduce_gradients
 from lightning_dpx.autograd.backward_pass import BackwardPass
 from lightning_dpx.autograd.graph import Graph, walk_graph
+from lightning_dpx.autograd.loss.parts import SUMMED
+from lightning_dpx.autograd.loss.usual import UsualLoss
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import AllReduceKey, Replica, Step, current
-from lightning_dpx.autograd.weights import LossWeight, is_one, values_of
+from lightning_dpx.autograd.weights import LossWeight, Number, is_one, values_of
 from lightning_dpx.compat.autograd import EngineCall, inside_torch_func
 from lightning_dpx.compat.patches import assigned
 from lightning_dpx.distributed.group import Group, checked
@@ -35,6 +37,8 @@ class BackwardInterceptor:
         self.replica, self.reducer, self._overhead = replica, reducer, phase[overhead_phase]
         #: Whether any pass so far has needed an exchange of metadata. From then on, every pass has one.
         self.needs_metadata_exchange = False
+        #: What the losses of plain steps are like, if they are read.
+        self._usual_loss: UsualLoss | None = None
         self._via_lightning = self._all_derivatives_global = False
         self._observer: Callable[[EngineCall], None] | None = None
         self.begin_step(Step())
@@ -49,8 +53,8 @@ class BackwardInterceptor:
 
     # What the mode says
 
-    def begin_step(self, step: Step) -> None:
-        self.replica.begin_step(step)
+    def begin_step(self, step: Step, samples: int | None = None) -> None:
+        self.replica.begin_step(step, samples)
         #: Whether Lightning's own pass has run in this step, and whether one for the parameters has stayed local.
         self.made_loop_pass = self.made_local_pass = False
         self._graph_kept = self._global_graph_kept = False
@@ -148,10 +152,15 @@ class BackwardInterceptor:
         if self._observer is not None:
             self._observer(call)
         self.made_loop_pass |= is_loop_pass
+        loss = (
+            None
+            if weight or self.group.size == 1 or grad_options.get("replicated") is not None
+            else self.replica.loss_behind(call)
+        )
         weight = weight or self.replica.loss_weight
         if self.group.size == 1 and weight.items is None and not (self._accumulator or self._window_weights.by_items):
             return call.run() if call.outputs else None
-        part = BackwardPass(self.replica, self.reducer, call, weight, innermost())
+        part = BackwardPass(self.replica, self.reducer, call, weight, innermost(), loss)
         charged_apart = self.group.size > 1 and part.phase is not phase["hvp"]
         with self._on_this_thread(), self._overhead if charged_apart else part.phase:
             try:
@@ -168,8 +177,10 @@ class BackwardInterceptor:
             return nullcontext()
         return torch.autograd.set_multithreading_enabled(False)
 
-    def _exchange_metadata(self, part: BackwardPass, graph: Graph | None, needs_graph: bool) -> BackwardPass:
-        part = part.exchange_metadata(graph, needs_graph)
+    def _exchange_metadata(
+        self, part: BackwardPass, graph: Graph | None, needs_graph: bool, header: Any = None
+    ) -> BackwardPass:
+        part = part.exchange_metadata(graph, needs_graph, header)
         weights = [each.weight for each in part.metadata]
         self.reducer.vet(part.call, weights, self.replica.peers.counts, self._via_lightning)
         self._graph_kept |= part.call.create_graph
@@ -185,32 +196,75 @@ class BackwardInterceptor:
         reducer, replica = self.reducer, self.replica
         unplanned = not is_loop_pass or not reducer.has_forecast or part.call.create_graph or replica.made_collective
         usual = replica.step.window_size == 1 and self.group.size > 1 and reducer.reduces_by_itself
-        if usual and not unplanned and not self.needs_metadata_exchange:
-            self._plain_backward(part)
-        else:
-            self._agreed_backward(self._exchange_metadata(part, graph, unplanned), is_loop_pass)
+        if usual and not (unplanned or self.needs_metadata_exchange) and (self._usual_loss or not replica.reads_losses):
+            return self._plain_backward(part)
+        part = self._exchange_metadata(part, graph, unplanned)
+        if is_loop_pass and replica.reads_losses and not self.needs_metadata_exchange:
+            outlines, samples = zip(*((each.outline, each.weight.samples) for each in part.metadata))
+            self._usual_loss = UsualLoss.of(outlines, samples)
+            self.needs_metadata_exchange = any(each.made_raw_collective for each in part.metadata)
+        return self._agreed_backward(part, is_loop_pass)
 
     def _plain_backward(self, part: BackwardPass) -> None:
         """Lightning's one pass of an ordinary step, with no message before it."""
         replica, peers, weight = self.replica, self.replica.peers, part.weight
-        if weight.is_unread:  # this waits for the GPU, but later passes take `_agreed_backward`
+        if weight.is_unread and not self._usual_loss:  # this waits for the GPU, but later passes are agreed ones
             weight = weight._replace(items=float(replica.on_device(weight)))
-        # The share is provisional: it assumes that every replica has a loss, which is a mean over its samples.
-        samples = sum(peers.gradient_counts)
-        part = replace(part, scale=float(weight.samples > 0) if replica.summed else weight.value / samples)
-        accumulator, factor = GradAccumulator(self.parameters), self._factor_afterwards(part)
+        # The share is provisional: it assumes that every replica has a loss, and that the loss is the usual one.
+        samples, summed = sum(peers.gradient_counts), replica.summed
+        value: float | None = weight.value
+        if usual := self._usual_loss:
+            summed, (value, ratio) = usual.name == SUMMED, self._weigh_usual_loss(part, usual)
+            weight, part = weight if value else LossWeight(0), replace(part, ratios=[ratio])
+        own = replace(part, scale=float(weight.samples > 0) if summed else weight.value / samples)
+        accumulator, factor = GradAccumulator(self.parameters), self._factor_afterwards(own)
         with self._undone_on_error(accumulator):
-            own = weight, peers.headers and peers.headers.pack()
-            sums, said = self.reducer.reduce(
-                peers, lambda: part.run(factor), factor, not part.is_weightless, header=own
-            )
-            weights, headers = zip(*said)
-            values = values_of(weights, replica.summed)
-            self.needs_metadata_exchange |= any(weight.items is not None for weight in weights)
-            if peers.headers:
+            header = weight, value, peers.headers and peers.headers.pack()
+            backward = (lambda: None) if value is None else (lambda: own.run(factor))
+            sums, said = self.reducer.reduce(peers, backward, factor, not own.is_weightless, header=header)
+            weights, values, headers = zip(*said)
+            self.needs_metadata_exchange |= any(weight.items is not None for weight in weights) or None in values
+            values = values if usual else tuple(values_of(weights, summed))
+            if peers.headers and None not in values:
                 peers.headers.unpack(headers, values)
-        correction = 1.0 if replica.summed or not any(values) else samples / sum(values)
-        accumulator.close(self.parameters, sums if any(values) else {}, correction)
+        total = samples if usual and usual.per_sample is None else sum(filter(None, values))
+        correction = 1.0 if summed or not total else samples / total
+        if None in values:
+            return self._catch_up(part, accumulator, sums, values, header[2], correction, summed)
+        return accumulator.close(self.parameters, sums if any(values) else {}, correction)
+
+    def _weigh_usual_loss(self, part: BackwardPass, usual: UsualLoss) -> tuple[float | None, Number]:
+        """What the loss weighs, counted in samples, and that over its samples. None if it has to wait for
+        `_catch_up`."""
+        replica, samples, counts = self.replica, part.weight.samples, self.replica.peers.gradient_counts
+        value = usual.weight_of(part.loss, samples, len(set(counts) - {0}) == 1) if samples else 0.0
+        value = None if replica.made_raw_collective else value  # its backward pass may wait for the others'
+        if usual.per_sample is None:
+            loss = part.loss if value else None
+            return value, usual.device_ratio(loss, self.group, replica.device, samples / sum(counts))
+        return value, value / samples if value else 1.0
+
+    def _catch_up(
+        self,
+        part: BackwardPass,
+        accumulator: GradAccumulator,
+        sums: Gradients,
+        values: Sequence[float | None],
+        header: Any,
+        correction: float,
+        summed: bool,
+    ) -> None:
+        """After a plain pass that some replicas have sat out, because their loss was not the usual one."""
+        done = [rank for rank, value in enumerate(values) if value]
+        if values[self.group.rank] is not None:
+            part = replace(part, call=replace(part.call, outputs=(), grad_outputs=()))
+        part = self._exchange_metadata(replace(part, ratios=()), None, False, header)
+        counts = [each.weight.samples for each in part.metadata]
+        share = sum(counts[rank] / part.total if part.shares is None else part.shares[rank] for rank in done)
+        accumulator.close(
+            self.parameters, sums if done else {}, share * correction / (len(done) if summed and done else 1)
+        )
+        self._agreed_backward(part, is_loop_pass=True)
 
     def _agreed_backward(self, part: BackwardPass, is_loop_pass: bool) -> None:
         """Any other pass, for which the replicas know each other's weights."""

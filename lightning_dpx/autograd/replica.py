@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_dpx.autograd.loss.parts import Loss
+from lightning_dpx.autograd.loss.reader import LossReader, Source
 from lightning_dpx.autograd.weights import UNREAD, LossWeight, Number, checked_items, values_of
 from lightning_dpx.compat.autograd import EngineCall
 from lightning_dpx.compat.modules import running_hook
@@ -82,11 +84,13 @@ class Replica:
         peers: Peers | None = None,
         module: nn.Module | None = None,
         *,
-        summed: bool = False,
+        loss_reduction: str = "mean",
         hooks_run_everywhere: bool = True,
     ) -> None:
-        """`module` is its LightningModule, if any. `summed` says that the loss is a sum over samples, not a mean."""
-        self.device, self.module, self.summed, self.hooks_run_everywhere = device, module, summed, hooks_run_everywhere
+        """`module` is its LightningModule, if any. Losses are read only under the `loss_reduction` "auto"."""
+        self.device, self.module, self.hooks_run_everywhere = device, module, hooks_run_everywhere
+        self.loss_reduction, self.summed = loss_reduction, loss_reduction == "sum"
+        self.losses, self.reads_losses = LossReader(), loss_reduction == "auto"
         self.peers = peers or Peers.of(GroupOfOne())
         #: An output of each differentiable all-reduce whose graph may still be used.
         self.all_reduces: dict[AllReduceKey, Tensor] = {}
@@ -96,14 +100,17 @@ class Replica:
         self._unread_count = 0
         self.begin_step(Step())
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: Step, samples: int | None = None) -> None:
+        """`samples` are its own in the step, if its peers do not say that yet."""
         self.step = step
         self._items: float | None = None
         self._all_reduces_made = [0, 0]
         #: Whether this step has made a collective call that a backward pass may have to repeat.
         self.made_collective = False
-        #: Whether it has called `torch.distributed` itself, as far as that is known.
-        self.made_raw_collective = False
+        #: Whether it has called `torch.distributed` on a process group that stands in for the real one.
+        self.called_stand_in = self._gathered = False
+        self._foreign_calls = self.group.foreign_calls
+        self.losses.begin_step((self.samples if samples is None else samples) if step.training else 0)
 
     def among(self, peers: Peers) -> AbstractContextManager[None]:
         return assigned(self, "peers", peers)
@@ -127,7 +134,36 @@ class Replica:
         """0 on a dummy batch."""
         return self.peers.counts[self.peers.group.rank]
 
+    @property
+    def made_raw_collective(self) -> bool:
+        """Whether this step has called `torch.distributed` itself, as far as that is known."""
+        return self.called_stand_in or self.group.foreign_calls > self._foreign_calls
+
     # The loss's weight
+
+    def read(self, source: Source, value: Tensor | None = None) -> Loss | None:
+        """A single number as the parts that its graph shows, if it has one. `value` is a copy from before any edit."""
+        if not (self.reads_losses and self.losses.samples and source.tensor.numel() == 1) or source.tensor.is_complex():
+            return None
+        if (node := self.losses.undetached(source).node) is None:
+            return None
+        return self.losses.read(node, source.tensor if value is None else value, self._communicated)
+
+    def read_loss(self, loss: Any) -> Loss | None:
+        """The same for a loss, unless `loss_weight` has said what it weighs."""
+        return self.read(Source.of(loss)) if isinstance(loss, Tensor) and self._items is None else None
+
+    def loss_behind(self, call: EngineCall) -> Loss | None:
+        """The same for the loss that a backward pass starts from."""
+        if len(call.outputs) != 1 or not isinstance(output := call.outputs[0], Tensor) or self._items is not None:
+            return None
+        if loss := self.read(self.losses.behind(output)):
+            self.losses.audit(loss, self._communicated, may_wait=self.step.checks_drift)
+        return loss
+
+    @property
+    def _communicated(self) -> bool:
+        return self._gathered or self.made_raw_collective
 
     @property
     def loss_weight(self) -> LossWeight:
@@ -167,7 +203,10 @@ class Replica:
         self.made_collective = True
 
     def note_raw_collective(self) -> None:
-        self.made_raw_collective = True
+        self.called_stand_in = True
+
+    def note_gather(self) -> None:
+        self._gathered = True
 
     def record_all_reduce(self, output: Tensor, of_gradients: bool) -> AllReduceKey:
         self._all_reduces_made[of_gradients] += 1

@@ -24,8 +24,10 @@ _amount.__name__ = "number"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dpx", description="See where a Lightning run's time goes.")
-    commands = parser.add_subparsers(required=True, metavar="{report,compare,scan}")
+    parser = argparse.ArgumentParser(
+        prog="dpx", description="See where a Lightning run's time goes, and whether its result is one device's."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{report,compare,scan,check}")
 
     report = commands.add_parser("report", help="print a run's phases and verdict")
     report.add_argument("run", metavar="RUN", help=_RUN)
@@ -41,11 +43,19 @@ def _parser() -> argparse.ArgumentParser:
 
     scan = commands.add_parser("scan", help="measure a training script on 1, 2, 4, ... devices")
     scan.add_argument("--json", action="store_true", help="print only the runs, as JSON")
-    scan.add_argument("--timeout", type=_amount, default=120, metavar="SECONDS", help="for each trial (default: 120)")
     scan.add_argument("--logdir", default="lightning_logs", help="where the result goes (default: lightning_logs)")
-    scan.add_argument("script", help="a script that trains with DPXStrategy")
-    scan.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     scan.set_defaults(command=_scan)
+
+    epilog = "Exits with 0 if the result is one device's, 1 if it differs, and 2 if it could not tell."
+    check = commands.add_parser("check", help="try whether a training script gives one device's result", epilog=epilog)
+    check.add_argument("--json", action="store_true", help="print the answer as JSON")
+    check.set_defaults(command=_check)
+
+    for command in (scan, check):
+        help_timeout = "for each trial (default: 120)"
+        command.add_argument("--timeout", type=_amount, default=120, metavar="SECONDS", help=help_timeout)
+        command.add_argument("script", help="a script that trains with DPXStrategy")
+        command.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     return parser
 
 
@@ -77,6 +87,12 @@ def _scan(options: argparse.Namespace) -> int:
     from lightning_dpx.cli.scan import scan
 
     return scan(options.script, options.args, options.timeout, options.logdir, options.json)
+
+
+def _check(options: argparse.Namespace) -> int:
+    from lightning_dpx.cli.check import check
+
+    return check(options.script, options.args, options.timeout, options.json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

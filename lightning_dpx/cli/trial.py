@@ -1,6 +1,5 @@
-"""One process of a `dpx scan` trial: runs the user's script with its Trainer bent to the trial's setting."""
+"""One process of a trial: runs the user's script with its Trainer bent to the trial's setting, and made harmless."""
 
-import json
 import os
 import runpy
 import sys
@@ -16,33 +15,28 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint, Timer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.strategies import StrategyRegistry
-from torch.utils.data import BatchSampler
 
 from lightning_dpx.cli.loggers import silence_loggers
-from lightning_dpx.compat.trainer import hooks_skipped, train_without_end
-from lightning_dpx.data.sharding import rebatched
+from lightning_dpx.compat.trainer import hooks_skipped
 from lightning_dpx.profiler.monitor import PhaseMonitor
-from lightning_dpx.profiler.summary import WARMUP_STEPS
 from lightning_dpx.registry import NAMES, when_imported
-from lightning_dpx.report.costs import steady
 from lightning_dpx.report.model import write_json
 from lightning_dpx.strategy.strategy import DPXStrategy
 
-# A trial measures as many steps as fit in this time, within these bounds.
-_SECONDS, _STEPS = 5.0, (12, 60)
-# A trial never gets to these. The Tuner's short runs before it would, and they may save a model.
-_ENDINGS = ("on_train_epoch_end", "on_validation_epoch_end", "on_validation_end", "on_train_end", "on_fit_end")
+# The Tuner's short runs before a trial would get to these.
+ENDINGS = ("on_train_epoch_end", "on_validation_epoch_end", "on_train_end")
 
 
-class Trial(pl.Callback):
-    """Bends the script's Trainer to one setting, measures it, and ends the process."""
+class Base(pl.Callback):
+    """A kind of trial has a module of its own, whose `Trial` adds what to measure and when to end the process."""
 
-    def __init__(self, devices: int, mode: str, scaling: str, folder: str) -> None:
-        self._devices, self._mode, self._scaling, self._folder = devices, mode, scaling, folder
-        self._monitor = PhaseMonitor(folder)
+    #: Hooks that may save a model.
+    skipped_hooks: tuple[str, ...] = ("on_validation_end", "on_fit_end", "teardown")
+
+    def __init__(self, devices: int, mode: str, folder: str) -> None:
+        self._devices, self._mode, self._folder = devices, mode, folder
+        #: What the script has set.
         self._asked: dict[str, Any] = {}
-        self._steps, self._last_step, self._last_time = 0, WARMUP_STEPS + _STEPS[0], 0.0
-        self._steps_before_pass = 0
 
     def note(self, **facts: Any) -> None:
         write_json(facts, os.path.join(self._folder, f"note-{time.time_ns()}-{os.getpid()}.json"))
@@ -67,26 +61,31 @@ class Trial(pl.Callback):
                 options["strategy"] = StrategyRegistry.get(name.lower())
             if isinstance(strategy := options.get("strategy"), DPXStrategy):
                 asked = object.__new__(pl.Trainer)
-                hardware = {name: options[name] for name in ("accelerator", "devices") if name in options}
-                build(asked, **hardware, strategy="ddp", logger=False)
+                build(asked, **self._hardware(options), strategy="ddp", logger=False)
                 self._bend(strategy, strategy.parallel_devices or asked.strategy.parallel_devices)  # type: ignore[attr-defined]
-                plugins = [p for p in _listed(options.get("plugins")) if not isinstance(p, ClusterEnvironment)]
+                plugins = [p for p in listed(options.get("plugins")) if not isinstance(p, ClusterEnvironment)]
                 options.update(num_nodes=1, plugins=plugins)
-            build(trainer, **self._harmless(options))
+            build(trainer, **self._trainer_options(options))
 
         @wraps(fit)
         def fit_for_trial(trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
             if not isinstance(trainer.strategy, DPXStrategy):
                 self.leave(0)
             self.note(asked=self._asked)
-            with hooks_skipped((*_ENDINGS, "teardown")):
+            with hooks_skipped(self._hooks_skipped(trainer)):
                 fit(trainer, *args, **kwargs)
-            if not any(isinstance(callback, LearningRateFinder) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            if not is_tuning(trainer):
                 self.leave(1, error="`fit` ran no steps")
 
         pl.Trainer.__init__, pl.Trainer.fit = build_for_trial, fit_for_trial  # type: ignore[method-assign,assignment]
         for owner, name in ((pl.Trainer, "save_checkpoint"), (DPXStrategy, "remove_checkpoint")):
             setattr(owner, name, self._only_in_scratch(getattr(owner, name)))
+
+    def _hardware(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {name: options[name] for name in ("accelerator", "devices") if name in options}
+
+    def _hooks_skipped(self, trainer: pl.Trainer) -> tuple[str, ...]:
+        return (*self.skipped_hooks, *ENDINGS) if is_tuning(trainer) else self.skipped_hooks
 
     def _only_in_scratch(self, method: Any) -> Any:
         """The Tuner saves and reloads a checkpoint there."""
@@ -105,12 +104,12 @@ class Trial(pl.Callback):
             options = replace(options, reducer="dpx", compression=None, ddp={})
         strategy.options = replace(options, mode="auto" if self._mode == "single" else self._mode)
 
-    def _harmless(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _trainer_options(self, options: dict[str, Any]) -> dict[str, Any]:
         unwanted = EarlyStopping | Timer | PhaseMonitor
-        kept = [c for c in _listed(options.get("callbacks")) if not isinstance(c, unwanted)]
+        kept = [c for c in listed(options.get("callbacks")) if not isinstance(c, unwanted)]
         return {
             **options,
-            "callbacks": [self, self._monitor, *kept],  # first, to end the process before any other hears of an error
+            "callbacks": [self, *kept],  # first, to end the process before any other hears of an error
             "default_root_dir": self._folder,
             "num_sanity_val_steps": 0,
             "fast_dev_run": False,
@@ -122,73 +121,29 @@ class Trial(pl.Callback):
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 callback.save_top_k, callback.save_last = 0, None
-        if stage != "fit":
-            return
-        loaders = trainer.strategy.runner.loaders  # type: ignore[attr-defined]
-        prepare, asked = loaders.prepare, self._asked
-
-        def resized(loader: Any, stage: Any) -> Any:
-            batches = getattr(loader, "batch_sampler", None)
-            if not trainer.training or self._devices == asked["devices"]:
-                return prepare(loader, stage)
-            if type(batches) is not BatchSampler:
-                if (self._scaling == "weak") == (asked["batch"] == "per_device"):
-                    return prepare(loader, stage)
-                self.leave(0, status="skipped", error="the loader's batches cannot be resized")
-            total = batches.batch_size * (asked["devices"] if asked["batch"] == "per_device" else 1)
-            if self._scaling == "weak":
-                total = max(1, total // asked["devices"]) * self._devices
-            self.note(asked={**asked, "batch_size": batches.batch_size}, global_batch=total)
-            return prepare(rebatched(loader, total), stage, batch="global")
-
-        loaders.prepare = resized
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        train_without_end(trainer, self._end_pass)
-        for config in trainer.lr_scheduler_configs:  # a trial may take more steps than a schedule allows
-            config.scheduler.step = lambda *args, **kwargs: None  # type: ignore[method-assign]
-
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        self._steps, now = self._steps + 1, time.perf_counter()
-        if self._steps == WARMUP_STEPS:
-            fitting = int(_SECONDS / (now - self._last_time))
-            self._last_step = WARMUP_STEPS + trainer.strategy.broadcast(min(max(fitting, _STEPS[0]), _STEPS[1]))
-        self._last_time = now
-
-    def _end_pass(self) -> None:
-        if self._steps == self._steps_before_pass:
-            self.leave(1, error="`fit` ran no steps")
-        self._steps_before_pass = self._steps
-
-    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
-        if self._steps < self._last_step:
-            return
-        self._monitor.on_train_end(trainer, pl_module)
-        if (report := self._monitor.report) is None:
-            self.leave(0)
-        figures = {key: steady(report)[key] for key in ("global_batch", "samples_per_s", "step_ms", "phases_ms")}
-        self.leave(0, status="ok", verdict=report["verdict"] and report["verdict"]["kind"], **figures)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self.fail(exception)
 
 
-def _listed(value: Any) -> list[Any]:
+def is_tuning(trainer: Any) -> bool:
+    """Whether this `fit` is the Tuner's."""
+    return any(isinstance(callback, LearningRateFinder) for callback in trainer.callbacks)
+
+
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def main() -> None:
-    trial = Trial(**(setting := json.loads(sys.argv[1])))
+def run_script(kind: str, setting: dict[str, Any], command: list[str]) -> None:
+    """The trial is installed in each of Lightning's namespaces that the script uses."""
+    trial = import_module(f"lightning_dpx.cli.{kind}_trial").Trial(**setting)
     trial.install()
-    other = "lightning_dpx.pytorch_lightning.cli.trial"
+    other = f"lightning_dpx.pytorch_lightning.cli.{kind}_trial"
     when_imported("pytorch_lightning", lambda _: import_module(other).Trial(**setting).install())
-    sys.argv = sys.argv[2:]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    sys.argv, sys.dont_write_bytecode = command, True
+    sys.path.insert(0, str(Path(command[0]).resolve().parent))
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(command[0], run_name="__main__")
     except Exception as error:
         trial.fail(error)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, _DatasetKind
 
 from lightning_dpx.nested import leaves
 
@@ -26,6 +26,18 @@ def fetching_only(loader: DataLoader, batches: list[Any]) -> DataLoader:
     if has_plain_iter(loader):
         return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **settings)  # type: ignore[arg-type]
     return copy_with(loader, **settings, persistent_workers=False, prefetch_factor=None)
+
+
+def as_map_style(loader: Loader, dataset: Any, batch_sampler: Any) -> Loader:
+    """A copy of the loader that fetches these batches of another dataset, in this process."""
+    sampler = getattr(batch_sampler, "sampler", range(len(dataset)))
+    sampling = {
+        "sampler": sampler,
+        "batch_sampler": batch_sampler,
+        "batch_size": getattr(batch_sampler, "batch_size", None),
+    }
+    workers = {"num_workers": 0, "timeout": 0, "persistent_workers": False, "prefetch_factor": None}
+    return copy_with(loader, dataset=dataset, _dataset_kind=_DatasetKind.Map, **sampling, **workers)
 
 
 def is_made_of_loaders(loader: DataLoader) -> bool:

@@ -32,6 +32,7 @@ class Patch(Enum):
     # torch
     ENGINE = "`torch.autograd._engine_run_backward`: hooks can neither weigh a plain `backward` nor see `autograd.grad`"
     BATCH_NORM = "`F.batch_norm` and `SyncBatchNorm.forward`: torch's has no CPU kernel, and no second derivative"
+    OPERANDS = "`+` and `-` of tensors: the global loss needs the value of each term, which the graph does not keep"
     COMPILE = "`DistributedDataParallel._active_ddp_module`: Dynamo splits graphs at buckets only while that is set"
     RNG_STATE = "`torch.get_rng_state`, in DP: activation checkpointing rewinds a generator that the threads share"
     POWERSGD = "`torch.manual_seed` and `torch.cuda.synchronize`, in PowerSGD's hook: it reseeds and waits for all GPUs"
@@ -41,6 +42,7 @@ class Patch(Enum):
     LOOPS = "The classes and some methods of the loops: they know of one batch on one device, and of one clock"
     LOADERS = "How loops get their loaders: Lightning would add a `DistributedSampler`, which repeats samples"
     LOGGING = "The class of each `_ResultCollection`, and the logger connector: `self.log` has to cover all replicas"
+    LOGGED_TENSOR = "`LightningModule.__to_tensor`: it detaches a logged loss from the graph that holds its divisors"
     HOOKS = "The functions that call hooks: DP watches some, DDP settles logs between two, and a trial skips some"
     SIGNALS = "The handlers of SIGTERM and of SLURM's requeue signal: they would communicate in the middle of a step"
     NO_SYNC = "`no_sync` on the module: code that is written for DDP calls it on `trainer.model`"

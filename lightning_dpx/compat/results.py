@@ -1,15 +1,34 @@
 """The insides of `self.log`."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch import Tensor
 
+from lightning_dpx.compat.patches import Patch
+
 # What each replica decides for itself, or we decide for it.
 _NOT_SHARED = ("batch_size", "sync_dist", "sync_dist_fn", "sync_dist_group", "rank_zero_only")
+
+
+def noting_sources(source_of: Callable[[Tensor], Any]) -> AbstractContextManager[None]:
+    """Give each entry the `source_of` the very tensor that was logged."""
+    name = "_LightningModule__to_tensor"
+    stock = getattr(pl.LightningModule, name)
+
+    def to_tensor(module: pl.LightningModule, value: Any, key: str) -> Tensor:
+        tensor = stock(module, value, key)
+        if not torch.compiler.is_compiling() and isinstance(value, Tensor):
+            tensor.dpx_source = source_of(value)
+        return tensor
+
+    return Patch.LOGGED_TENSOR.set(pl.LightningModule, name, to_tensor)
 
 
 class Entry(NamedTuple):
@@ -22,6 +41,7 @@ class Entry(NamedTuple):
     batch_size: int | None
     synced: bool
     rank_zero_only: bool = False
+    source: Any = None
 
     @property
     def reduction(self) -> str:
@@ -64,7 +84,8 @@ class Results(_ResultCollection):
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         shared = {key: option for key, option in options.items() if key not in _NOT_SHARED}
         synced = options["sync_dist"] and not options["rank_zero_only"]
-        entry = Entry(fx, name, value, shared, options["batch_size"], synced, options["rank_zero_only"])
+        source = vars(value).pop("dpx_source", None)
+        entry = Entry(fx, name, value, shared, options["batch_size"], synced, options["rank_zero_only"], source)
         if synced and self.logs.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
             super().log(fx, name, value, **options)
         else:
@@ -91,6 +112,13 @@ class Results(_ResultCollection):
 
     def set_step_value(self, key: str, value: Tensor) -> None:
         self[key]._forward_cache = value
+
+    def running_total(self, entry: Entry) -> Any:
+        """Of a mean over the epoch."""
+        return self[key].value if (key := self.key_of(entry)) in self else 0.0
+
+    def set_running_total(self, key: str, total: Tensor) -> None:
+        self[key].value = total
 
     def epoch_totals(self) -> dict[str, tuple[float, float] | None]:
         """This rank's running total and weight for each live epoch-level key; None for a torchmetrics object."""

@@ -119,3 +119,7 @@ class BaseStrategy(DDPStrategy):
     def start_model_averaging(self) -> None:
         if isinstance(self._ddp_comm_state, PostLocalSGDState):
             self._enable_model_averaging()
+
+
+def use_gloo(strategy: DDPStrategy) -> None:
+    strategy._process_group_backend = "gloo"

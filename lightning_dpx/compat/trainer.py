@@ -38,6 +38,10 @@ def uses_distributed_sampler(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 
 
+def shard_every_loader(trainer: pl.Trainer) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = True
+
+
 def prepare_workers(trainer: pl.Trainer, loader: Any, name: str) -> None:
     """What Lightning does for a loader that it iterates itself: seed its workers, and advise on their number."""
     _worker_check(trainer, loader, name)

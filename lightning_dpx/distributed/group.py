@@ -40,6 +40,11 @@ class Group(ABC):
     rank: int
     size: int
 
+    @property
+    def foreign_calls(self) -> int:
+        """A number that grows with each call that the user's code makes on the group's channel itself."""
+        return 0
+
     @abstractmethod
     def all_gather_checked(self, purpose: str, value: T) -> list[T]:
         """Every rank's value, in rank order. Raises on all ranks unless all give the same `purpose`, which is worded to

@@ -106,7 +106,6 @@ class ProcessGroup(Group):
 
     @property
     def foreign_calls(self) -> int:
-        """A number that grows with each call that the user's code makes on `torch.distributed` itself."""
         return made - self._own_calls if (made := calls_made(self.tensors)) else 0
 
     @contextmanager

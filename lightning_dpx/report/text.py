@@ -61,14 +61,14 @@ def render(report: Mapping[str, Any]) -> str:
     if (verdict := report["verdict"]) is None:
         lines.append("No verdict: too few steps after warm-up. Train for at least 10 batches.")
     else:
-        lines.append(_wrapped(f"Verdict ({verdict['kind']}): {verdict['message']}", ""))
-        lines += [_wrapped(f"- {advice}", "  ") for advice in verdict["advice"]]
+        lines.append(wrapped(f"Verdict ({verdict['kind']}): {verdict['message']}", ""))
+        lines += [wrapped(f"- {advice}", "  ") for advice in verdict["advice"]]
     for each in report.get("differences", ()):
-        lines += ["", _wrapped(f"Not one device's result ({each['cause']}): {each['message']}", "")]
+        lines += ["", wrapped(f"Not one device's result ({each['cause']}): {each['message']}", "")]
     return "\n".join(lines)
 
 
-def _wrapped(text: str, indent: str) -> str:
+def wrapped(text: str, indent: str) -> str:
     return textwrap.fill(
         printable(text), _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

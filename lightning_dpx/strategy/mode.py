@@ -89,7 +89,7 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         self._open(BackwardInterceptor(self._new_replica(), Reducer()), ShardContext(1, range(1)))
 
     def _new_replica(self, **options: Any) -> Replica:
-        return Replica(self.device, module=self.module, summed=self.options.loss_reduction == "sum", **options)
+        return Replica(self.device, module=self.module, loss_reduction=self.options.loss_reduction, **options)
 
     def _open(self, interceptor: BackwardInterceptor, context: ShardContext) -> None:
         self.interceptor, self.replica, replicas = interceptor, interceptor.replica, context.replicas
@@ -193,8 +193,12 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
             reduces_every_batch=self.reduces_every_batch,
             checks_drift=training and drift.is_due(self._training_batches),
         )
-        for interceptor in interceptors:
-            interceptor.begin_step(self._step)
+        for interceptor, samples in zip(interceptors, self._local_samples()):
+            interceptor.begin_step(self._step, samples)
+
+    def _local_samples(self) -> Sequence[int]:
+        """Of each replica in this process, if its loss has to be weighed against others."""
+        return (0,)
 
     def _precision(self, name: str) -> AbstractContextManager[Any]:
         return getattr(self.strategy.precision_plugin, _PRECISION_CONTEXTS[name])()
@@ -222,8 +226,17 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         self.interceptor.release_graphs(of_gradients)
 
     def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if not self._step.automatic:
+            self._announce(self.replica, loss, scalings=0)
         with self.interceptor.via_lightning():
             return Strategy.backward(self.strategy, loss, optimizer, *args, **kwargs)
+
+    def _announce(self, replica: Replica, loss: Tensor | None, scalings: int) -> None:
+        """Tell a replica which tensor is the user's loss, and how often Lightning scales it, a `GradScaler` aside."""
+        if loss is not None and replica.reads_losses:
+            replica.losses.announce(
+                loss, scalings + (getattr(self.strategy.precision_plugin, "scaler", None) is not None)
+            )
 
     def end_closure(self, loss: Any) -> Any:
         """After a step and its backward pass, if it had one. Returns the loss that the optimizer should see."""

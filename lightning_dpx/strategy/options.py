@@ -6,7 +6,7 @@ from typing import Any
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mode": ("auto", "dp", "ddp"),
     "batch": ("per_device", "global"),
-    "loss_reduction": ("mean", "sum"),
+    "loss_reduction": ("auto", "mean", "sum"),
     "second_order": (None, True, False),
     "compression": (None, "bf16", "powersgd"),
     "split_iterable": (None, True, False),

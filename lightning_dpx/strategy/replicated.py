@@ -1,6 +1,6 @@
 """What DP and DDP do alike."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -10,14 +10,23 @@ from torch import Tensor, nn
 
 from lightning_dpx.autograd import batchnorm
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.autograd.loss.reader import Source
+from lightning_dpx.autograd.replica import Replica
+from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.loop_hooks import ShardedLoopHooks
-from lightning_dpx.compat.results import LogReducer
+from lightning_dpx.compat.modules import local_batch_norms
+from lightning_dpx.compat.nodes import keeping_operands
+from lightning_dpx.compat.results import LogReducer, noting_sources
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.shards import Shards, combine, equalized, is_unequal
+from lightning_dpx.distributed import drift
 from lightning_dpx.strategy import metric_sync
 from lightning_dpx.strategy.mode import Mode
+from lightning_dpx.strategy.state_watch import Written, compare
 
 T = TypeVar("T")
+
+_INSPECTED_EVALUATION_BATCHES = 16
 
 
 class GlobalBatchNorm(LayerSync):
@@ -65,6 +74,20 @@ class Replicated(Mode, ShardedLoopHooks):
         #: The stages, such as "train", whose steps this process has seen call `torch.distributed` themselves.
         self._communicating: set[str] = set()
         super()._open(interceptor, context)
+        #: Whether this batch is one of those at which the module is looked over, and the evaluations' batches so far.
+        self._inspecting, self._evaluation_batches = False, 0
+        if self.fitting and self.replica.reads_losses:
+            self.cleanup.enter_context(keeping_operands())
+            self.cleanup.enter_context(noting_sources(self._source_of))
+
+    def _source_of(self, logged: Tensor) -> Source | None:
+        return Source.of(logged) if self.trainer.training and logged.is_floating_point() else None
+
+    def _local_replicas(self) -> Sequence[Replica]:
+        return [self.replica]
+
+    def _local_samples(self) -> Sequence[int]:
+        return [self.batch.counts[rank] for rank in self.batch.local_ranks]
 
     def place_module(self) -> None:
         if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
@@ -84,7 +107,13 @@ class Replicated(Mode, ShardedLoopHooks):
         if is_unequal(shards.counts) and self._anyone(self._stage in self._communicating):
             shards = self._in_equal_shards(fetched, shards)
         self.batch = Batch(shards, self.batch.local_ranks, self.logs)
-        self._training_batches += self.trainer.training
+        training = self.trainer.training
+        self._training_batches += training
+        self._evaluation_batches += not training
+        due = drift.is_due(self._training_batches if training else self._evaluation_batches)
+        first_of_epoch = training and not inside.batch_in_progress(self.trainer)[1]
+        self._inspecting = (due or first_of_epoch) and sum(map(bool, shards.counts)) > 1
+        self._inspecting &= training or self._evaluation_batches <= _INSPECTED_EVALUATION_BATCHES
         return self.batch.shards
 
     @property
@@ -114,7 +143,24 @@ class Replicated(Mode, ShardedLoopHooks):
         """With counts that all processes agree on."""
         return shards
 
+    def _note_differences(self, written: Sequence[Written]) -> None:
+        """After a step that was inspected, given what it has written on each replica with samples."""
+        compare(self.differences, self.module, written)
+        layers = set(local_batch_norms(self.module, self.strategy.syncs_batchnorm))
+        for name, layer in self.module.named_modules() if layers else ():
+            if layer in layers and (layer.training or layer.running_mean is None):
+                message = (
+                    f"BatchNorm, as in `{name}`, takes its statistics from each device's shard alone. Set"
+                    " `Trainer(sync_batchnorm=True)`."
+                )
+                return self.differences.note("batchnorm", message)
+        return None
+
     def end_batch(self) -> None:
+        for replica in self._local_replicas():
+            replica.losses.begin_step(0)
+            for about, message in replica.losses.flaws.items():
+                self.differences.note("loss", message, about)
         self.batch = Batch(Shards(self.batch.counts, []), self.batch.local_ranks, self.logs)
         self.logs.stand_for(None)
         metric_sync.forget_batch()

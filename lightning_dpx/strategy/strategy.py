@@ -42,7 +42,8 @@ class DPXStrategy(BaseStrategy):
         mode: "dp" runs a thread for each device in one process, and "ddp" a process for each device. "auto" uses no
             replicas on one device, DP in a notebook, and DDP otherwise.
         batch: Whether a loader's `batch_size` is "per_device", or is the "global" total that the devices share.
-        loss_reduction: Whether the loss is a "mean" or a "sum" over the samples.
+        loss_reduction: "auto" reads off the loss's graph what each of its terms is a mean or a sum of. "mean" and "sum"
+            say that the whole loss is that over the samples.
         second_order: Whether every derivative with respect to the parameters is global. None turns this on for
             optimizers that are known to need it.
         compression: "bf16" or "powersgd" sends less in DDP, and changes the result.
@@ -60,7 +61,7 @@ class DPXStrategy(BaseStrategy):
         self,
         mode: Literal["auto", "dp", "ddp"] = "auto",
         batch: Literal["per_device", "global"] = "per_device",
-        loss_reduction: Literal["mean", "sum"] = "mean",
+        loss_reduction: Literal["auto", "mean", "sum"] = "auto",
         second_order: bool | None = None,
         compression: Literal["bf16", "powersgd"] | None = None,
         split_iterable: bool | None = None,

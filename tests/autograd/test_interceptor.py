@@ -33,7 +33,9 @@ def on_replicas(counts, job, summed=False):
     """Each rank's result of `job(interceptor, rows, weight)`. A rank without samples gets a dummy batch."""
 
     def on_rank(group):
-        replica = Replica(torch.device("cpu"), Peers.of(group, tuple(counts)), summed=summed)
+        replica = Replica(
+            torch.device("cpu"), Peers.of(group, tuple(counts)), loss_reduction="sum" if summed else "mean"
+        )
         interceptor = BackwardInterceptor(replica, Reducer(cap_bytes=8))
         interceptor.reducer.track([weight := new_weight()])
         with interceptor.active():

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import lightning.pytorch as pl
 from harness import free_port
@@ -81,4 +82,42 @@ def profilers():
         print(f"  {name:<34}{spread([a - b for a, b in zip(times, alone)])} µs")
 
 
-CASES = [profilers]
+class _Alternating(Classifier):
+    """Reads its loss in every other stretch of steps, so that a drift in the machine's speed hits both alike."""
+
+    STRETCH = 20
+
+    def on_train_start(self):
+        self.seconds, self.last = {True: [], False: []}, time.perf_counter()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        runner, now = self.trainer.strategy.runner, time.perf_counter()
+        if batch_idx % self.STRETCH > 1:
+            self.seconds[runner.replica.reads_losses].append(now - self.last)
+        if (batch_idx + 1) % self.STRETCH == 0:
+            for replica in runner._local_replicas():
+                replica.reads_losses = not replica.reads_losses
+            for interceptor in runner.replicas.interceptors if runner.name == "dp" else [runner.interceptor]:
+                interceptor._usual_loss = None
+        self.last = time.perf_counter()
+
+
+def reading_losses():
+    def timed(mode, logs):
+        def job():
+            module = _Alternating(mlp(32, *[128] * 4, 10), log=logs)
+            trainer(2, strategy=DPXStrategy(mode)).fit(module, loader((32,), 64, 1600, 2))
+            return [median(module.seconds[reads]) * 1e6 for reads in (False, True)]
+
+        return lambda: quietly(job, 2 if mode == "ddp" else 1)
+
+    cases = {
+        f"{mode.upper()}{', loss logged' * logs}": timed(mode, logs) for mode in ("ddp", "dp") for logs in (False, True)
+    }
+    print("\nWhat reading the loss adds to a step of a small MLP")
+    for name, times in rounds(cases).items():
+        added = spread([100 * (read / plain - 1) for plain, read in times])
+        print(f"  {name:<34}{added} % of {median(plain for plain, _ in times):.0f} µs")
+
+
+CASES = [profilers, reading_losses]

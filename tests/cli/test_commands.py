@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 from harness import python
@@ -15,6 +16,17 @@ FAST, SLOW = recorded({"forward": 10, "data": 2}), recorded({"forward": 10, "dat
 
 def dpx(*arguments, **options):
     return python("-m", "lightning_dpx.cli", *arguments, **options)
+
+
+@pytest.fixture
+def scan(capsys):
+    """In this process, so that all scans share the server that has imported torch."""
+
+    def run(*arguments):
+        status = main(["scan", *arguments])
+        return CompletedProcess(arguments, status, *capsys.readouterr())
+
+    return run
 
 
 def test_report_takes_a_file_a_run_or_the_newest_run_of_a_folder(capsys):
@@ -149,7 +161,7 @@ def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
     assert line == "Trainer(devices=1, strategy=DPXStrategy())  # with batch_size=8"
 
 
-def test_scan_takes_the_other_namespace_and_a_strategy_given_by_name():
+def test_scan_takes_the_other_namespace_and_a_strategy_given_by_name(scan):
     Path("train.py").write_text("""
 import torch, pytorch_lightning as pl, lightning_dpx
 
@@ -166,7 +178,7 @@ class Model(pl.LightningModule):
 
 pl.Trainer(accelerator="cpu", devices=1, strategy="dpx").fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 3), 4))
 """)
-    runs = json.loads(dpx("scan", "--json", "train.py").stdout)["runs"]
+    runs = json.loads(scan("--json", "train.py").stdout)["runs"]
     assert {(run["mode"], run["global_batch"], run["samples_per_s"] > 0) for run in runs} == {("single", 4, True)}
 
 
@@ -213,27 +225,27 @@ trainer.fit(Saving(), loader, loader)
 
 
 @pytest.mark.parametrize(("how", "status"), [("sound", "ok"), ("failing", "failed")])
-def test_scan_reaches_no_hook_that_ends_anything_and_no_tracker(how, status):
+def test_scan_reaches_no_hook_that_ends_anything_and_no_tracker(how, status, scan):
     Path("train.py").write_text(SAVING)
     Path("final.pt").write_text("real")
-    result = dpx("scan", "--json", "train.py", how)
+    result = scan("--json", "train.py", how)
     assert [run["status"] for run in json.loads(result.stdout)["runs"]] == [status] * 2, result.stdout
     assert Path("final.pt").read_text() == "real"
     assert sorted(os.listdir()) == ["final.pt", "lightning_logs", "train.py"]
 
 
-def test_scan_goes_on_after_trials_that_fail_run_out_of_memory_or_hang():
+def test_scan_goes_on_after_trials_that_fail_run_out_of_memory_or_hang(scan):
     Path("train.py").write_text(SCRIPT)
-    result = dpx("scan", "--timeout", "20", "train.py", "fussy")
+    result = scan("--timeout", "20", "train.py", "fussy")
     assert result.returncode == 0 and "Fastest" in result.stdout
     for outcome in ("out of memory: OutOfMemoryError", "hung: no result after 20 s", "failed: KeyError: 'planted'"):
         assert outcome in result.stdout
 
 
 @pytest.mark.parametrize("script", [None, "raise KeyError(1)", SCRIPT.replace("DPXStrategy()", "'auto'")], ids=range(3))
-def test_scan_of_a_script_that_never_uses_the_strategy(script):
+def test_scan_of_a_script_that_never_uses_the_strategy(script, scan):
     if script:
         Path("train.py").write_text(script)
-    result = dpx("scan", "train.py", "x")
+    result = scan("train.py", "x")
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2 and ("DPXStrategy" if script else "does not exist") in line

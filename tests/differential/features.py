@@ -31,7 +31,7 @@ class Features:
     thaw: bool = feature(False, 0.2, True)
     recompute: bool = feature(False, 0.1, True)
     buffer: str | None = feature(None, 0.3, "teacher", "center")
-    loss: str = feature("mean", 0.35, "sum", "tokens", "contrast")
+    loss: str = feature("mean", 0.6, "sum", "tokens", "contrast", "classes", "masked", "two_means", "bare_sum", "loop")
     optimization: str = feature("automatic", 0.3, "manual", "two_optimizers", "closure")
     scheduler: str | None = feature(None, 0.5, "epoch", "step", "plateau")
     gradient_hook: bool = feature(False, 0.15, True)

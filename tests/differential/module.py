@@ -58,7 +58,15 @@ class Module(pl.LightningModule):
         if self.features.loss == "contrast":
             rows = gather(logits)
             return each.mean() + 0.1 * (rows @ rows.T).logsumexp(1).mean()
-        return self.reduced(each)
+        weighted = F.cross_entropy(logits, labels, logits.new_tensor([1, 3, 10]), label_smoothing=0.1)
+        masked = (each * (labels > 0)).sum() / (labels > 0).sum().clamp(min=1)
+        return {
+            "classes": weighted,
+            "masked": masked,
+            "two_means": weighted - 0.3 * masked + 0.01 * self.head.weight.square().sum(),
+            "bare_sum": F.smooth_l1_loss(logits / 9, F.one_hot(labels, 3).to(logits), reduction="sum"),
+            "loop": sum(row[: 1 + int(k)].square().mean() for row, k in zip(logits, labels)) / len(labels),
+        }.get(self.features.loss, self.reduced(each))
 
     def record(self, stage, logits, labels):
         each = F.cross_entropy(logits, labels, reduction="none")
@@ -83,6 +91,8 @@ class Module(pl.LightningModule):
         logits = self(batch, batch_idx)
         loss = self.objective(logits, batch[1])
         self.record("training", logits.detach(), batch[1])
+        if f.logs and f.loss not in ("sum", "tokens"):
+            self.log("loss", loss, on_epoch=True)
         skips = (f.branch == "skip" and batch_idx % 3 == 1) or (f.loss == "tokens" and not gather(batch[1]).any())
         if not (skips or self.automatic_optimization):
             self.optimize(batch, batch_idx, logits, loss)

@@ -41,7 +41,7 @@ class Recording(TensorBoardLogger):
 def trainer_for(f, on, *more_callbacks, **changes):
     dpx = {
         "batch": "global" if f.global_batch else "per_device",
-        "loss_reduction": "sum" if f.loss == "sum" else "mean",
+        "loss_reduction": "sum" if f.loss == "sum" else "auto",
         "split_iterable": True,
         "bucket_cap_mb": f.bucket_cap_mb,
     }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from gpu.shapes import Shaped, bert_base, resnet50
 from harness import Manual, Net, both_modes, every_mode, mlp, run, samples
 from lightning.pytorch.strategies import DDPStrategy
+from loss_catalog import BY_DIVISOR
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -90,6 +91,17 @@ class WeightedManual(Weighted, Manual):
     pass
 
 
+class Masked(Net):
+    def loss(self, batch):
+        self.log("loss", loss := BY_DIVISOR["clamped count"](self.net(batch[0]), batch[1], None, None), on_epoch=True)
+        return loss
+
+
+class TwoMeans(Masked):
+    def loss(self, batch):
+        return super().loss(batch) + 0.5 * Net.loss(self, batch, ignore_index=0)
+
+
 class LoggingOnHost(Net):
     def training_step(self, batch, batch_idx):
         self.log("on_host", torch.tensor(1.0 + self.global_rank))
@@ -110,6 +122,9 @@ class Recurrent(Net):
     ("module", "options"),
     [
         (Net, {}),
+        (TwoMeans, {}),
+        (Masked, {}),
+        (Masked, {"accumulate_grad_batches": 2}),
         (Weighted, {}),
         (Weighted, {"accumulate_grad_batches": 2}),
         (WeightedManual, {}),
@@ -123,7 +138,8 @@ def test_the_host_never_waits(mode, module, options):
         from simulator import log
 
         counts = in_a_step(on, module(), **options)
-        assert counts["sync"] == counts["hooks"] == 0, log.lines["sync"]
+        on_own_nodes = isinstance(module(), Masked)  # which keeps 0/0 out of the gradients
+        assert counts["sync"] == 0 and counts["hooks"] <= 4 * on_own_nodes, log.lines["sync"]
 
     run(job, mode)
 

@@ -28,7 +28,7 @@ from lightning_dpx.distributed import drift
 from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.distributed.processes import ProcessGroup
 from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
-from lightning_dpx.strategy import metric_sync
+from lightning_dpx.strategy import metric_sync, state_watch
 from lightning_dpx.strategy.ddp import exits, predictions
 from lightning_dpx.strategy.ddp.buffers import Buffers
 from lightning_dpx.strategy.ddp.dummy_batch import leaving_no_trace
@@ -61,9 +61,8 @@ class DDP(Replicated):
         assert world is not None
         self.world, self.rng = world, RNGStates(self.device, world.rank)
         store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
-        self.logs = ProcessLogReducer(
-            world, self.module, self.device, self.options.loss_reduction == "sum", self.differences
-        )
+        replica = self._new_replica()
+        self.logs = ProcessLogReducer(world, replica, self.differences)
         self._compressor = COMPRESSORS[self.options.compression](world) if self.options.compression else None
         self._buffers = Buffers(self.module, world, on_host=self.device.type == "cpu" and self.fitting)
         self._stopping = Stopping(self.trainer, world, store)
@@ -83,7 +82,9 @@ class DDP(Replicated):
         self._evaluation_logs = False
         #: Whether some rank has logged step values after the backward pass.
         self._logs_late = False
-        replica = self._new_replica(peers=Peers.of(world, headers=self._headers))
+        #: What the step has written on this rank, if it was inspected.
+        self._written: state_watch.Written | None = None
+        replica.peers = Peers.of(world, headers=self._headers)
         context = ShardContext(world.size, range(world.rank, world.rank + 1), world, self.rng)
         self._open(BackwardInterceptor(replica, self._new_reducer()), context)
         self.cleanup.callback(self.rng.switch, own=False)
@@ -114,6 +115,7 @@ class DDP(Replicated):
 
     def start(self) -> None:
         super().start()
+        self._hook_reads_loss = self.fitting and inside.hook_reads(self.trainer, "on_before_backward", 0)
         self._hooks_transfer = inside.overrides_transfer(self.trainer)
         self._buffers.after_hooks()
         if self._compressor and self.fitting:
@@ -264,6 +266,9 @@ class DDP(Replicated):
 
     def settle_batch(self) -> None:
         headers = self._headers
+        if self._inspecting:
+            ranks, self._written = self.world.all_gather_checked("the end of a batch", self._written), None
+            self._note_differences([written for written in ranks if written is not None])
         if not self.trainer.training:
             if self._evaluation_logs or self._evaluated % _HEADERS_EVERY == 0:
                 headers.exchange("the end of a batch", self.replica)
@@ -303,7 +308,7 @@ class DDP(Replicated):
 
     def _note_raw_collectives(self) -> None:
         """Those of the step's own code, since `_enter_step`."""
-        if self.replica.made_raw_collective or self.world.foreign_calls != self._foreign_calls:
+        if self.replica.called_stand_in or self.world.foreign_calls != self._foreign_calls:
             self._communicating.add(self._stage)
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -322,11 +327,23 @@ class DDP(Replicated):
             self._headers.set(evaluation_communicates=True)
         return self.batch.outputs[0]
 
+    def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = state_watch.snapshot(self.module) if self._inspecting and self.replica.samples else None
+        output = self._call_module(name, args, kwargs)
+        if before is not None:
+            self._written = state_watch.written_since(before, self.module, self.replica.samples, self._step.training)
+        return output
+
+    def _call_module(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super()._call_step(name, args, kwargs)
+
     def _end_step(self, output: Any) -> None:
         self._note_raw_collectives()
-        loss = loss_of(output)
+        self._announce(self.replica, loss := loss_of(output), scalings=1)
         if self._step.automatic:
-            self.logs.offer_loss(None if loss is None else loss.detach() / self._step.window_size)
+            self.logs.offer_loss(loss, self._step.window_size)
+            if self._hook_reads_loss:
+                self._headers.exchange("the end of its step", self.replica)
         elif self._step.training:
             self.interceptor.require_same_outcome()
             self.logs.offer_loss(loss if loss is not None and loss.numel() == 1 else None)
@@ -348,6 +365,8 @@ class DDP(Replicated):
 
     def backward(self, loss: Tensor, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         self._follow_parameters()
+        if self._step.automatic and self._hook_reads_loss and loss.numel() == 1:
+            loss = with_value(loss, self.logs.loss)
         return super().backward(loss, optimizer, args, kwargs)
 
     def end_closure(self, loss: Any) -> Any:

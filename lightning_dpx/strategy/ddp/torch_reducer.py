@@ -72,9 +72,9 @@ class TorchDDP(DDP):
         if self.fitting:
             self.strategy.start_model_averaging()
 
-    def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_module(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name != "training_step":
-            return super()._call_step(name, args, kwargs)
+            return super()._call_module(name, args, kwargs)
         self._refuse_unfreezing()
         return Strategy.training_step(self.strategy, *args, **kwargs)
 

@@ -23,12 +23,12 @@ class ReplicaCopy:
     """A copy of the module on its device, with an interceptor for its backward passes."""
 
     def __init__(
-        self, module: pl.LightningModule, device: torch.device, summed: bool, stand_in: Callable[[Any], Any]
+        self, module: pl.LightningModule, device: torch.device, loss_reduction: str, stand_in: Callable[[Any], Any]
     ) -> None:
         """`stand_in` gives what replaces an optimizer or a scheduler."""
         self.device, self.state = device, ModuleReplica(module, module.device, device, stand_in)
         self.module = self.state.root
-        replica = Replica(device, module=self.module, summed=summed, hooks_run_everywhere=False)
+        replica = Replica(device, module=self.module, loss_reduction=loss_reduction, hooks_run_everywhere=False)
         self.interceptor = BackwardInterceptor(replica, Reducer(), overhead_phase="gather")
         self._missed_gradients = False
 

@@ -1,13 +1,14 @@
 """Logged values in DP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, count
 
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.replica import current
+from lightning_dpx.autograd.loss.shares import global_value
+from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.autograd.weights import reduce_values
 from lightning_dpx.compat.patches import assigned
 from lightning_dpx.compat.results import Entry, LogReducer, Results
@@ -39,14 +40,18 @@ class ThreadLogReducer(LogReducer):
             self._vet(entry)
         results.store(entry.weighed(self.samples))
 
-    def end_step(self, module: torch.nn.Module, device: torch.device) -> None:
+    def end_step(self, module: torch.nn.Module, replicas: Sequence[Replica]) -> None:
         ranks, self._calls = self._calls, []
         for name in dict.fromkeys(chain(*ranks)):
-            (results, *_), entries = zip(*(calls[name] for calls in ranks if name in calls))
-            first, weights = entries[0], [entry.batch_size for entry in entries]
+            holders = [(replica, *calls[name]) for replica, calls in zip(replicas, ranks) if name in calls]
+            (_, results, first), entries = holders[0], [entry for *_, entry in holders]
             if not isinstance(first.value, Tensor):
                 results.store(first._replace(value=module.get_submodule(first.options["metric_attribute"])))
                 continue
-            home = device if any(entry.value.is_cuda for entry in entries) else first.value.device
-            value = reduce_values(first.reduction, [entry.value.to(home) for entry in entries], weights)
+            weights = [entry.batch_size or 0 for entry in entries]
+            home = replicas[0].device if any(entry.value.is_cuda for entry in entries) else first.value.device
+            losses = [entry.source and replica.read(entry.source, entry.value) for replica, _, entry in holders]
+            value = global_value(losses, weights, home) if first.reduction == "mean" else None
+            if value is None:
+                value = reduce_values(first.reduction, [entry.value.to(home) for entry in entries], weights)
             results.store(first._replace(value=value, batch_size=sum(weights)))

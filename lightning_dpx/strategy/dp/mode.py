@@ -1,7 +1,7 @@
 """A DP run."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_dpx.autograd.accumulation import take_gradients
 from lightning_dpx.autograd.interceptor import BackwardInterceptor, current_interceptor
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import current
+from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.autograd import EngineCall, has_accumulation_hooks
 from lightning_dpx.compat.strategy import ReplicaView
@@ -21,6 +21,7 @@ from lightning_dpx.data.rng import derived_seed, generator_of
 from lightning_dpx.distributed import drift
 from lightning_dpx.nested import mapped, moved
 from lightning_dpx.profiler.timeline import Timeline, phase
+from lightning_dpx.strategy import state_watch
 from lightning_dpx.strategy.dp import hook_guard
 from lightning_dpx.strategy.dp.logs import ThreadLogReducer
 from lightning_dpx.strategy.dp.optimizer import OptimizerDriver
@@ -136,6 +137,9 @@ class DP(Replicated):
         """The samples of each replica that has any."""
         return self.batch.counts[: len(self.batch.shards)]
 
+    def _local_replicas(self) -> Sequence[Replica]:
+        return [each.replica for each in self._replicas.interceptors] if self._replicas else []
+
     def begin_evaluation(self) -> None:
         stage = "predict" if self.trainer.predicting else "test" if self.trainer.testing else "validation"
         start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
@@ -221,6 +225,8 @@ class DP(Replicated):
                     copy.sit_out_manual_step()
             self._attributes = replicas.parameter_attributes() if step.checks_drift else None
             self.logs.begin_step(len(self.batch.shards))
+            inspected = replicas.modules[: len(self.batch.shards)] if self._inspecting else []
+            snapshots = list(map(state_watch.snapshot, inspected))
             # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
             with self._twice_differentiable(), self._precision(name):
                 with replicas.metrics.during_step():
@@ -229,10 +235,13 @@ class DP(Replicated):
                     # A backward hook may take from a list what a forward hook has put there, so lists wait for it.
                     lists = not (step.training and step.automatic)
                     replicas.collect(self._active, evaluating=not step.training, lists=lists)
-                    self.logs.end_step(self.module, self.device)
+                    self.logs.end_step(self.module, self._local_replicas())
+            if snapshots:
+                written = partial(state_watch.written_since, training=step.training)
+                self._note_differences(list(map(written, snapshots, inspected, self._active)))
             self._end_step(outputs)
             replicas.refuse_new_attributes(self._attributes)
-            if self.replica.made_raw_collective:
+            if self.replica.called_stand_in:
                 self._communicating.add(self._stage)
             with phase["gather"]:
                 if step.training:
@@ -256,6 +265,7 @@ class DP(Replicated):
             args = (args[0], args[1] + rank, *args[2:])
         with phase["forward" if training else "validation"], self._precision(name), inside.running_as(module, name):
             output = getattr(module, name)(*args, **kwargs)
+        self._announce(interceptor.replica, loss_of(output), scalings=1)
         interceptor.require_same_outcome()
         if self._step.checks_drift:
             drift.check(interceptor.group, interceptor.parameters, "weights")
@@ -301,6 +311,7 @@ class DP(Replicated):
             loss = super().backward(loss, optimizer, args, kwargs)
         else:
             scaler, module = getattr(plugin, "scaler", None), self.replicas.modules[own.group.rank]
+            self._announce(own.replica, loss, scalings=0)
             with own.via_lightning():
                 plugin.backward(scaler.scale(loss) if scaler else loss, module, optimizer, *args, **kwargs)
             loss = loss.detach()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_dpx.autograd.graph import walk_graph
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.autograd.loss.shares import global_value
 from lightning_dpx.autograd.replica import Peers, current
 from lightning_dpx.autograd.weights import LossWeight, reduce_values, values_of
 from lightning_dpx.compat.autograd import EngineCall
@@ -66,9 +67,9 @@ class Replicas:
                 "DP cannot run a module made by `torch.compile`: its compiled code is bound to one copy of the weights."
                 ' Use `DPXStrategy(mode="ddp")`, or do without `torch.compile`.'
             )
-        summed = interceptor.replica.summed
+        reduction = interceptor.replica.loss_reduction
         self.copies = [
-            ReplicaCopy(module, d, summed, partial(stand_in, rank)) for rank, d in enumerate(devices) if rank
+            ReplicaCopy(module, d, reduction, partial(stand_in, rank)) for rank, d in enumerate(devices) if rank
         ]
         self.interceptors = [interceptor, *(copy.interceptor for copy in self.copies)]
         self.modules = [module, *(copy.module for copy in self.copies)]
@@ -184,6 +185,9 @@ class Replicas:
             for each, loss, samples in zip(self.interceptors, losses, counts)
             if loss is not None
         ]
+        read = [replica.read_loss(loss) for replica, loss, _ in held]
+        if (value := global_value(read, [weight.samples for *_, weight in held], root.device)) is not None:
+            return value.reshape(held[0][1].shape)
         weights: list[Any] = values_of([weight for *_, weight in held], root.summed)
         if any(weight.is_unread for *_, weight in held):
             weights = [replica.on_device(weight).to(root.device) for replica, _, weight in held]

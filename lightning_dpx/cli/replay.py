@@ -1,0 +1,94 @@
+"""Giving every run of `dpx check` the very same samples, however the script draws and augments them."""
+
+import pickle
+from collections.abc import Iterator
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
+
+from lightning_dpx.compat.loaders import as_map_style, is_made_of_loaders, is_plain_batch_sampler
+from lightning_dpx.data.plan import cut
+
+_MOST_SAMPLES = 8
+
+
+class UncheckableError(Exception):
+    """The script is of a kind that the check cannot run on one device and on replicas alike."""
+
+
+class _Replayed(Dataset):
+    """Some samples, and otherwise the script's dataset."""
+
+    __getitems__ = None
+
+    def __init__(self, samples: list[Any], dataset: Any) -> None:
+        self._samples, self._dataset = samples, dataset
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._samples[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_dataset"), name)
+
+
+def global_batch(per_device: int) -> int:
+    """The check's whole batch. Half of one device's leaves room for float64, but two replicas need two samples each to
+    show anything about pairs, if the script has as many.
+
+    >>> [global_batch(size) for size in (1, 2, 4, 8, 12, 256)]
+    [2, 2, 4, 4, 6, 8]
+    """
+    return min(_MOST_SAMPLES, max(per_device // 2, min(per_device, 4), 2))
+
+
+def replayed(loader: Any, path: Path, sharing: int, batches: int) -> DataLoader:
+    """A loader of a few small global batches, and then a short one unless the script drops those.
+
+    The first call for a `path` takes the samples from `loader`, and saves them. `sharing` devices share its batches.
+    """
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is None or is_made_of_loaders(loader):
+        raise UncheckableError(
+            "A loader yields ready-made batches, so there is no global batch to give one device. Use a `DataLoader`"
+            " with"
+            " a `batch_size` or a `batch_sampler`."
+        )
+    plain = is_plain_batch_sampler(loader.batch_sampler)
+    if not path.exists():
+        taken = _cut_anew(loader, sharing, batches) if plain else _shortened(loader, sharing, batches)
+        try:
+            path.write_bytes(pickle.dumps(taken))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UncheckableError(f"The dataset's samples cannot be pickled for the other runs: {error}") from error
+    taken = pickle.loads(path.read_bytes())
+    dataset = _Replayed(list(chain(*taken)), loader.dataset)
+    if plain and taken:
+        return as_map_style(loader, dataset, BatchSampler(SequentialSampler(dataset), len(taken[0]), drop_last=False))
+    return as_map_style(loader, dataset, cut(list(range(len(dataset))), list(map(len, taken))))
+
+
+def _cut_anew(loader: Any, sharing: int, batches: int) -> list[list[Any]]:
+    size = global_batch(loader.batch_sampler.batch_size // sharing)
+    sizes = [size] * batches + [max(1, size - 1 - size % 2)] * (not loader.batch_sampler.drop_last)
+    if isinstance(loader.dataset, IterableDataset):
+        samples = list(islice(loader.dataset, sum(sizes)))
+    else:
+        samples = _fetched(loader.dataset, list(islice(loader.batch_sampler.sampler, sum(sizes))))
+    return cut(list(islice(cycle(samples), sum(sizes))), sizes) if samples else []
+
+
+def _shortened(loader: Any, sharing: int, batches: int) -> list[list[Any]]:
+    """A composed batch, such as a bucket of one length, is never mixed with another."""
+    composed: Iterator[Any] = islice(loader.batch_sampler, batches + 1)
+    return [_fetched(loader.dataset, list(indices)[: global_batch(len(indices) // sharing)]) for indices in composed]
+
+
+def _fetched(dataset: Any, indices: list[Any]) -> list[Any]:
+    samples = dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in indices]
+    if not isinstance(samples, list) or len(samples) != len(indices):
+        raise UncheckableError("The dataset's `__getitems__` yields whole batches. Have it return a list of samples.")
+    return samples
