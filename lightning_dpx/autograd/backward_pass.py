@@ -124,7 +124,7 @@ class BackwardPass:
     def weighed_by_divisors(self) -> "BackwardPass":
         """Once it is weighed by samples: the pass with each part of the loss at its own share."""
         replica, group = self.replica, self.replica.peers.gradient_group
-        outlines, samples = [m.outline for m in self.metadata], [m.weight.samples for m in self.metadata]
+        outlines, samples = zip(*((each.outline, each.weight.samples) for each in self.metadata))
         if (names := common_names(outlines, samples)) is None:
             replica.losses.note_unmatched(outlines, samples)
             return replace(self, ratios=[1.0] * len(self.loss.parts)) if self.loss else self

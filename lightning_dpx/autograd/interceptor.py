@@ -213,10 +213,11 @@ class BackwardInterceptor:
         # The share is provisional: it assumes that every replica has a loss, and that the loss is the usual one.
         samples, summed = sum(peers.gradient_counts), replica.summed
         value: float | None = weight.value
+        ratio: Number = 1.0
         if usual := self._usual_loss:
             summed, (value, ratio) = usual.name == SUMMED, self._weigh_usual_loss(part, usual)
-            weight, part = weight if value else LossWeight(0), replace(part, ratios=[ratio])
-        own = replace(part, scale=float(weight.samples > 0) if summed else weight.value / samples)
+            weight = weight if value else LossWeight(0)
+        own = replace(part, scale=float(weight.samples > 0) if summed else weight.value / samples, ratios=[ratio])
         accumulator, factor = GradAccumulator(self.parameters), self._factor_afterwards(own)
         with self._undone_on_error(accumulator):
             header = weight, value, peers.headers and peers.headers.pack()
@@ -258,7 +259,7 @@ class BackwardInterceptor:
         done = [rank for rank, value in enumerate(values) if value]
         if values[self.group.rank] is not None:
             part = replace(part, call=replace(part.call, outputs=(), grad_outputs=()))
-        part = self._exchange_metadata(replace(part, ratios=()), None, False, header)
+        part = self._exchange_metadata(part, None, False, header)
         counts = [each.weight.samples for each in part.metadata]
         share = sum(counts[rank] / part.total if part.shares is None else part.shares[rank] for rank in done)
         accumulator.close(

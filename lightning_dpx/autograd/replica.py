@@ -143,11 +143,15 @@ class Replica:
 
     def read(self, source: Source, value: Tensor | None = None) -> Loss | None:
         """A single number as the parts that its graph shows, if it has one. `value` is a copy from before any edit."""
-        if not (self.reads_losses and self.losses.samples and source.tensor.numel() == 1) or source.tensor.is_complex():
+        losses, tensor = self.losses, source.tensor
+        if (
+            not (self.reads_losses and losses.samples)
+            or (node := source.node or losses.undetached(source).node) is None
+        ):
             return None
-        if (node := self.losses.undetached(source).node) is None:
-            return None
-        return self.losses.read(node, source.tensor if value is None else value, self._communicated)
+        if (loss := losses.known(node)) or tensor.numel() != 1 or tensor.is_complex():
+            return loss
+        return losses.read(node, tensor if value is None else value, self._communicated)
 
     def read_loss(self, loss: Any) -> Loss | None:
         """The same for a loss, unless `loss_weight` has said what it weighs."""
@@ -157,7 +161,8 @@ class Replica:
         """The same for the loss that a backward pass starts from."""
         if len(call.outputs) != 1 or not isinstance(output := call.outputs[0], Tensor) or self._items is not None:
             return None
-        if loss := self.read(self.losses.behind(output)):
+        loss = self.read(self.losses.behind(output)) if self.reads_losses else None
+        if loss and loss.may_be_flawed:
             self.losses.audit(loss, self._communicated, may_wait=self.step.checks_drift)
         return loss
 

@@ -42,10 +42,14 @@ def output_shapes(node: Node) -> list[tuple[int, ...]]:
     return [tuple(each.shape) for each in node._input_metadata]
 
 
+def reduction_of(loss: Any) -> int:
+    return loss._saved_reduction
+
+
 def saved(node: Node, name: str) -> Any:
     """What the node has saved under this name, or None."""
     raw = getattr(node, f"_raw_saved_{name}", None)
-    if getattr(getattr(raw, "unpack_hook", None), "__module__", None) == "torch.utils.checkpoint":
+    if raw and getattr(getattr(raw, "unpack_hook", None), "__module__", None) == "torch.utils.checkpoint":
         raise UnreadableError
     try:
         value = getattr(node, f"_saved_{name}", None)

@@ -55,7 +55,12 @@ def test_every_private_attribute_that_we_name_exists_upstream():
         source = path.read_text()
         own = set(re.findall(r"(?:^|\n)(?:def |class )?(_\w+)|self\.(_\w+)(?::[^=\n]+)? =|def (_\w+)\(", source))
         names = set(re.findall(r"""(?<=[."])_[a-zA-Z]\w*""", source)) - {name for found in own for name in found}
-        assert names - {"_fetcher"} <= upstream | {"_should_skip_dynamo", "_saved_", "_raw_saved_"}, path
+        assert names - {"_fetcher"} <= upstream | {
+            "_should_skip_dynamo",
+            "_saved_",
+            "_raw_saved_",
+            "_saved_reduction",
+        }, path
 
 
 #: Lightning's and torchmetrics' methods that we replace or whose logic we repeat, beside those that our subclasses of

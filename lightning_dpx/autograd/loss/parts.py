@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
+from itertools import chain
 from operator import add, mul
 from typing import Any, NamedTuple
 
@@ -38,7 +39,11 @@ class Loss:
 
     def __init__(self, parts: list[Part], value: Tensor) -> None:
         self.parts, self.value = parts, value
-        self.outline: Outline = tuple((p.name, _on_host(p.divisor), _on_host(p.coefficient)) for p in parts)
+        self.outline: Outline = tuple([(p.name, _on_host(p.divisor), _on_host(p.coefficient)) for p in parts])
+
+    @property
+    def may_be_flawed(self) -> bool:
+        return len(self.parts) > 1 or self.parts[0].name == BY_SAMPLES or "S" in self.parts[0].name
 
     def values(self) -> list[Tensor]:
         """Of its parts."""
@@ -56,7 +61,7 @@ class Loss:
             for term in part.terms if len(ratios) > 1 and not is_one(ratio) else ():
                 if term.edge and term.top:
                     forks.setdefault(term.edge[0], {})[term.edge[1]] = ratio
-            for node, divisor in {node: divisor for term in part.terms for node, divisor in term.quotients}.items():
+            for node, divisor in dict(chain.from_iterable(term.quotients for term in part.terms)).items():
                 if isinstance(divisor, Tensor) or not divisor:
                     hooks.callback(node.register_hook(partial(_zero_unless, divisor != 0)).remove)
         for node, factors in forks.items():
@@ -119,9 +124,13 @@ def mean_part(terms: list[Term], samples: int) -> Part:
         for counts in [divisors_of(term, samples)]
         if (rest := [s for s in term.scales if not (s.learned or any(s is count for count in counts))])
     ]
-    name = first.reductions if is_mean(first) else "S"
-    unsure = "L" not in name and is_mean(first) and not first.selected and all(s.literal for s in divisors)
-    return Part(name + MAYBE_CONSTANT * unsure, terms, divisor, reduce(add, coefficients or [1.0]))
+    return Part(name_of(first, divisors), terms, divisor, reduce(add, coefficients or [1.0]))
+
+
+def name_of(term: Term, divisors: list[Scale]) -> str:
+    if not is_mean(term):
+        return "S"
+    return term.reductions + MAYBE_CONSTANT * (not term.selected and all(scale.literal for scale in divisors))
 
 
 def _reciprocal(number: Number) -> Number:

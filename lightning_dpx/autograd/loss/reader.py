@@ -17,6 +17,7 @@ from lightning_dpx.autograd.loss.parts import (
     divisors_of,
     is_mean,
     mean_part,
+    name_of,
 )
 from lightning_dpx.autograd.loss.terms import Term, TermFinder
 from lightning_dpx.compat.autograd import version
@@ -76,10 +77,12 @@ class LossReader:
         self._read: dict[Node, Loss] = {}
         self._announced: dict[Node, tuple[Source, int]] = {}
 
+    def known(self, node: Node) -> Loss | None:
+        return self._read.get(node)
+
     def read(self, node: Node, value: Tensor, communicated: bool) -> Loss:
-        if (loss := self._read.get(node)) is None:
-            value = value.detach().reshape(())
-            loss = self._read[node] = Loss(self._parts(self._finder.terms(node, value), communicated), value)
+        value = value.detach().reshape(()) if value.dim() else value.detach()
+        loss = self._read[node] = Loss(self._parts(self._finder.terms(node, value), communicated), value)
         return loss
 
     def announce(self, loss: Tensor, scalings: int) -> None:
@@ -91,11 +94,12 @@ class LossReader:
         """The user's loss that a backward pass from `output` is for."""
         node, scalings = output.grad_fn, 0
         while node is not None:
-            if node in self._announced and scalings <= self._announced[node][1]:
-                return self._announced[node][0]
-            if (name := operation(node)) not in ("Mul", "Div", "_Revalued") or any(children(node)[1:]):
+            if (announced := self._announced.get(node)) and scalings <= announced[1]:
+                return announced[0]
+            name, (first, *others) = operation(node), children(node) or [None]
+            if name not in ("Mul", "Div", "_Revalued") or any(others):
                 break
-            node, scalings = children(node)[0], scalings + (name != "_Revalued")
+            node, scalings = first, scalings + (name != "_Revalued")
         return Source.of(output)
 
     def undetached(self, source: Source) -> Source:
@@ -106,6 +110,8 @@ class LossReader:
         return source
 
     def _parts(self, terms: list[Term], communicated: bool) -> list[Part]:
+        if len(terms) == 1 and is_mean(only := terms[0]) and not (only.oddity or only.scales):
+            return [Part(name_of(only, []), terms, only.count)]  # what follows would find the same, more slowly
         means: dict[Node | None, list[Term]] = {}
         sums: list[Term] = []
         rest: list[Term] = []

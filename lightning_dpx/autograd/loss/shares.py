@@ -5,6 +5,7 @@ does a mean whose divisors add up to nothing or cannot be trusted.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,8 +15,13 @@ from lightning_dpx.autograd.loss.parts import BY_SAMPLES, MAYBE_CONSTANT, SUMMED
 #: A row for one part on one replica holds its samples, its divisor, its coefficient and its value.
 ROW = 4
 
+#: By replica. Most steps have the same as the one before, so what follows from them is cached.
+Outlines = tuple[Outline | None, ...]
+Samples = tuple[float, ...]
 
-def common_names(outlines: Sequence[Outline | None], samples: Sequence[float]) -> list[str] | None:
+
+@lru_cache(maxsize=64)
+def common_names(outlines: Outlines, samples: Samples) -> list[str] | None:
     """The parts' names, if the replicas with samples all have the same."""
     first, *others = [outline and [name for name, _, _ in outline] for outline, n in zip(outlines, samples) if n] or [
         None
@@ -23,7 +29,8 @@ def common_names(outlines: Sequence[Outline | None], samples: Sequence[float]) -
     return first if first and all(other == first for other in others) else None
 
 
-def host_shares(outlines: Sequence[Outline | None], samples: Sequence[float]) -> list[list[float]] | None:
+@lru_cache(maxsize=64)
+def host_shares(outlines: Outlines, samples: Samples) -> list[list[float]] | None:
     """By part and replica, given common names. None if a number is on a GPU."""
     shares = []
     for cells in zip(*(outline for outline, n in zip(outlines, samples) if outline and n)):
@@ -78,16 +85,20 @@ def host_value(shares: Sequence[Sequence[float]], values: Sequence[Sequence[floa
 
 def global_value(losses: Sequence[Loss | None], samples: Sequence[float], device: torch.device) -> Tensor | None:
     """For replicas of one process. None if their losses do not have the same parts."""
-    outlines = [loss.outline if loss else None for loss in losses]
+    outlines, samples = tuple([loss.outline if loss else None for loss in losses]), tuple(samples)
     if not any(losses) or (names := common_names(outlines, samples)) is None:
         return None
     own = next(loss for loss, n in zip(losses, samples) if loss and n).value
     dtype = torch.promote_types(own.dtype, torch.float32)
     if (shares := host_shares(outlines, samples)) is not None:
-        values = [[value.to(device, dtype) for value in loss.values()] if loss else [] for loss in losses]
-        return torch.as_tensor(host_value(shares, values))
+        values = [[_to(value, device, dtype) for value in loss.values()] if loss else [] for loss in losses]
+        return torch.as_tensor(host_value(shares, values), dtype=dtype, device=device)
     table = torch.zeros(len(losses), len(names), ROW, dtype=torch.float64, device=device)
     for rows, loss, n in zip(table, losses, samples):
         if loss and n:
             fill_rows(rows, loss, n, with_values=True)
     return device_value(names, table, samples).to(dtype)
+
+
+def _to(value: Tensor, device: torch.device, dtype: torch.dtype) -> float | Tensor:
+    return float(value) if device.type == "cpu" else value.to(device, dtype)

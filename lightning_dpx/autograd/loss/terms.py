@@ -21,6 +21,7 @@ from lightning_dpx.compat.nodes import (
     operands,
     operation,
     output_shapes,
+    reduction_of,
     saved,
 )
 
@@ -41,7 +42,7 @@ class Scale(NamedTuple):
     learned: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Term:
     """What the walk has found between the loss and the samples, along one branch."""
 
@@ -173,14 +174,15 @@ class TermFinder:
         return True
 
     def _fused_loss(self, term: Term, node: Node, name: str, child: Node) -> Node | None:
-        reduction, classifies = self._saved(node, "reduction"), name.startswith("Nll")
+        reduction, classifies = reduction_of(node), name.startswith("Nll")
         if not term.linear:
             term.oddity = term.oddity or (None if reduction == ops.NONE else "curved")
             return None
         term.selected = True
         if reduction == ops.MEAN and classifies:
             total = as_number(self._saved(node, "total_weight"))
-            term.quotients += ((node, total),) * (self._saved(node, "weight") is not None)
+            if (isinstance(total, Tensor) or not total) and self._saved(node, "weight") is not None:
+                term.quotients += ((node, total),)
             term.count, term.source = total if term.reductions == "" else term.count * total, node
         elif reduction != ops.NONE:
             if (key := (node, "shape")) not in self._memory:

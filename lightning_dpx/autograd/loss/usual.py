@@ -1,13 +1,12 @@
 """The loss that a run's plain steps have, which spares the replicas a message before each backward pass."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_dpx.autograd.loss.parts import BY_SAMPLES, MAYBE_CONSTANT, SUMMED, Loss, Outline
-from lightning_dpx.autograd.loss.shares import common_names
+from lightning_dpx.autograd.loss.parts import BY_SAMPLES, MAYBE_CONSTANT, SUMMED, Loss
+from lightning_dpx.autograd.loss.shares import Outlines, Samples, common_names
 from lightning_dpx.autograd.weights import Number
 from lightning_dpx.distributed.group import Group
 
@@ -21,7 +20,7 @@ class UsualLoss(NamedTuple):
     per_sample: float | None
 
     @classmethod
-    def of(cls, outlines: Sequence[Outline | None], samples: Sequence[int]) -> "UsualLoss | None":
+    def of(cls, outlines: Outlines, samples: Samples) -> "UsualLoss | None":
         """None unless the replicas' losses are of one such kind."""
         if len(common_names(outlines, samples) or ()) != 1:
             return None

@@ -255,8 +255,8 @@ def _weigh_by_divisors(
     """Change a loss's cells in the table to what its divisors say. Returns the parts' names if only the device can."""
     if not any(parts.values()):
         return None
-    cells, outlines = table[key], [own and own[0] for own in parts.values()]
-    samples = [weight for _, weight in cells.values()]
+    cells, outlines = table[key], tuple([own and own[0] for own in parts.values()])
+    samples = tuple([weight for _, weight in cells.values()])
     if (names := shares.common_names(outlines, samples)) is None:
         return None
     if (by_part := shares.host_shares(outlines, samples)) is None:
