@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -100,3 +100,9 @@ def guess_size(batch: Any) -> int:
         if shape := getattr(leaf, "shape", None):
             return max(1, shape[0])
     return len(batch) if isinstance(batch, list) and batch else 1
+
+
+def elements_in(batch: Any) -> int:
+    """Of its first few tensors."""
+    parts = batch if type(batch) in (list, tuple) and all(type(part) is Tensor for part in batch[:8]) else leaves(batch)
+    return sum(part.numel() for part in islice(parts, 8) if isinstance(part, Tensor))

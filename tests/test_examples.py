@@ -45,3 +45,9 @@ def test_the_lookup_agrees_three_ways():
 
 def test_the_language_model_learns_to_count():
     assert float(re.search(r"loss per token: ([\d.]+)", example("language_model")[0])[1]) < 0.8
+
+
+def test_planning_by_length_saves_padding_and_changes_no_result():
+    output, (before, after) = example("uneven")
+    assert len(set(re.findall(r"loss per token: ([\d.]+)", output))) == 1
+    assert before.shape_spread > 0.05 and after.settings.lengths

@@ -158,7 +158,7 @@ class BackwardPass:
             return [zeros.get(x) for x in call.inputs]
         inputs = [*call.inputs, ANCHOR] if call.inputs and replica.all_reduces else call.inputs
         before = take_gradients(parameters) if call.accumulate_grad and self.drops_gradients else None
-        with self.phase, ExitStack() as hooks:
+        with self.phase, replica.stopwatch, ExitStack() as hooks:
             if self.loss and self.ratios and call.outputs:
                 self.loss.reweigh(self.ratios, hooks)
             if isinstance(scale, Tensor):

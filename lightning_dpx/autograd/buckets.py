@@ -73,6 +73,8 @@ class BucketedAllReduce:
         self._writers: set[torch.Stream | None] = set()
         #: Positions of the parameters that turned out to have sparse gradients.
         self.sparse: set[int] = set()
+        #: Whether any gradient has had to follow the buckets.
+        self.had_late_gradients = False
 
     def overlapping(self, hooks: GradientReadyHooks) -> AbstractContextManager[None]:
         """Launch each bucket but the last from inside the backward pass that runs in this context."""
@@ -129,7 +131,8 @@ class BucketedAllReduce:
         sums = self._sums
         for i in set(unused[0]).intersection(*unused[1:]):
             del sums[i]
-        if any(lefts):
+        self.had_late_gradients = any(lefts)
+        if self.had_late_gradients:
             for i, late in self._follow_up({entry for entries in lefts for entry in entries}, factor).items():
                 sums[i] = sums[i] + late if i in sums else late
         return sums, list(headers)

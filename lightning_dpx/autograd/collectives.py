@@ -44,7 +44,8 @@ def gather(x: Gathered) -> Gathered:
 
     >>> keys = gather(self.encode(batch))  # doctest: +SKIP
     """
-    replica = current.replica
+    if replica := current.replica:
+        replica.note_gather()
     if isinstance(x, list):
         return _gather_items(replica, x) if replica is not None and replica.has_peers else x
     if not isinstance(x, Tensor):
@@ -59,7 +60,6 @@ def gather(x: Gathered) -> Gathered:
 
 
 def _gather_items(replica: Replica, items: list[Any]) -> list[Any]:
-    replica.note_gather()
     own = mapped(list(items), Tensor, Tensor.detach) if replica.samples else []
     if isinstance(replica.group, ProcessGroup):
         return [

@@ -222,7 +222,9 @@ class BackwardInterceptor:
         with self._undone_on_error(accumulator):
             header = weight, value, peers.headers and peers.headers.pack()
             backward = (lambda: None) if value is None else (lambda: own.run(factor))
-            sums, said = self.reducer.reduce(peers, backward, factor, not own.is_weightless, header=header)
+            sums, said = self.reducer.reduce(
+                peers, backward, factor, not own.is_weightless, header=header, batches=replica.step.has_random_shards
+            )
             weights, values, headers = zip(*said)
             self.needs_metadata_exchange |= any(weight.items is not None for weight in weights) or None in values
             values = values if usual else tuple(values_of(weights, summed))
@@ -332,9 +334,12 @@ class BackwardInterceptor:
         orders = [each.order for each in part.metadata]
         overlap = not part.is_weightless and not (part.has_collectives and (None in orders or len(set(orders)) > 1))
         known = [order for order in orders if order is not None]
-        return self.reducer.reduce(self.replica.peers, lambda: part.run(factor), factor, overlap, known, is_loop_pass)[
-            0
-        ]
+        step, peers = self.replica.step, self.replica.peers
+        tells_noise = is_loop_pass and step.has_random_shards and not part.has_collectives
+        batches = (1 if step.reduces_every_batch else step.window_size) * tells_noise
+        return self.reducer.reduce(
+            peers, lambda: part.run(factor), factor, overlap, known, is_loop_pass, None, batches
+        )[0]
 
     # `autograd.grad`
 

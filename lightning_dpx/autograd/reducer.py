@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_dpx.autograd import norms
 from lightning_dpx.autograd.accumulation import Gradients, take_gradients
 from lightning_dpx.autograd.buckets import BucketedAllReduce, plan
 from lightning_dpx.autograd.compression import Compressor
@@ -17,6 +18,7 @@ from lightning_dpx.autograd.replica import Peers
 from lightning_dpx.autograd.weights import LossWeight
 from lightning_dpx.compat.autograd import EngineCall, scale_all, splitting_compiled_graphs
 from lightning_dpx.distributed.group import Pending
+from lightning_dpx.profiler.timeline import note_norms
 
 # A parameter leaves the forecast after this many passes in which no replica has used it.
 _FORGET_AFTER = 4
@@ -30,6 +32,7 @@ class Reducer:
 
     def __init__(self, cap_bytes: float | None = None, compressor: Compressor | None = None) -> None:
         """With no `cap_bytes`, everything goes in one bucket after the pass."""
+        self._updates = 0
         self._cap_bytes, self._compressor = cap_bytes, compressor
         self._hooks, self.mask = GradientReadyHooks(), GradientMask()
         self._reset([])
@@ -73,10 +76,12 @@ class Reducer:
         orders: Sequence[tuple[int, ...]] = (),
         is_loop_pass: bool = True,
         header: Any = None,
+        batches: int = 0,
     ) -> tuple[Gradients, list[Any]]:
         """Run `backward`, and return the sum of every replica's `factor` times its gradients, and their headers.
 
-        `orders` holds the parameters that the replicas' graphs reach, if they have looked.
+        `orders` holds the parameters that the replicas' graphs reach, if they have looked. `batches` says how many the
+        gradients are the mean of, if they can tell the noise scale.
         """
         group = peers.gradient_group
         if group.size == 1:
@@ -86,7 +91,16 @@ class Reducer:
         if order is None:
             order = tuple(i for i in dict.fromkeys(chain(*orders)) if i not in self._sparse)
 
+        self._updates += bool(batches)
+        own = (
+            norms.SquaredNorm()
+            if batches and not self._compressor and norms.is_due(self._updates, self.parameters)
+            else None
+        )
+
         def send(bucket: Sequence[int], gradients: list[Tensor], header: Any, overlaps: bool) -> Pending:
+            if own:
+                own.add(gradients)
             if self._compressor:
                 scale_all(gradients, factor)
                 return self._compressor(bucket, gradients, header, overlaps)
@@ -97,6 +111,10 @@ class Reducer:
         with buckets.overlapping(self._hooks) if overlap else nullcontext():
             backward()
         sums, headers = buckets.finish(header, factor)
+        if own and not buckets.had_late_gradients:
+            total = norms.SquaredNorm()
+            total.add([] if group.rank else list(sums.values()))
+            note_norms(own.on_host(factor), total.on_host(), batches)
         self._learn(order, sums, buckets.sparse, is_loop_pass)
         return sums, headers
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -36,6 +36,8 @@ class Step(NamedTuple):
     reduces_every_batch: bool = False
     #: Whether this is one of the steps at which the replicas are compared.
     checks_drift: bool = False
+    #: Whether the shards are random samples of the batch, as they are unless it is sorted by length.
+    has_random_shards: bool = True
 
 
 class HeaderSource(Protocol):
@@ -91,6 +93,8 @@ class Replica:
         self.device, self.module, self.hooks_run_everywhere = device, module, hooks_run_everywhere
         self.loss_reduction, self.summed = loss_reduction, loss_reduction == "sum"
         self.losses, self.reads_losses = LossReader(), loss_reduction == "auto"
+        #: Times the step and its backward passes, if batches are planned by that.
+        self.stopwatch: AbstractContextManager[Any] = nullcontext()
         self.peers = peers or Peers.of(GroupOfOne())
         #: An output of each differentiable all-reduce whose graph may still be used.
         self.all_reduces: dict[AllReduceKey, Tensor] = {}
@@ -141,8 +145,10 @@ class Replica:
 
     # The loss's weight
 
-    def read(self, source: Source, value: Tensor | None = None) -> Loss | None:
+    def read(self, source: Source | Loss, value: Tensor | None = None) -> Loss | None:
         """A single number as the parts that its graph shows, if it has one. `value` is a copy from before any edit."""
+        if isinstance(source, Loss):
+            return source
         losses, tensor = self.losses, source.tensor
         if (
             not (self.reads_losses and losses.samples)
@@ -151,7 +157,7 @@ class Replica:
             return None
         if (loss := losses.known(node)) or tensor.numel() != 1 or tensor.is_complex():
             return loss
-        return losses.read(node, tensor if value is None else value, self._communicated)
+        return losses.read(node, tensor if value is None else value, self.communicated)
 
     def read_loss(self, loss: Any) -> Loss | None:
         """The same for a loss, unless `loss_weight` has said what it weighs."""
@@ -163,11 +169,12 @@ class Replica:
             return None
         loss = self.read(self.losses.behind(output)) if self.reads_losses else None
         if loss and loss.may_be_flawed:
-            self.losses.audit(loss, self._communicated, may_wait=self.step.checks_drift)
+            self.losses.audit(loss, self.communicated, may_wait=self.step.checks_drift)
         return loss
 
     @property
-    def _communicated(self) -> bool:
+    def communicated(self) -> bool:
+        """Whether this step has asked for other replicas' values."""
         return self._gathered or self.made_raw_collective
 
     @property
@@ -185,6 +192,11 @@ class Replica:
         self._unread_count += 1
         for extreme in self._unread_extremes.tolist() if drift.is_due(self._unread_count) else ():
             checked_items(extreme)
+
+    def take_items(self) -> Number | None:
+        """The latest `loss_weight`, which then no longer holds."""
+        items, self._items = self._items, None
+        return self._unread_items if items == UNREAD else items
 
     def on_device(self, weight: LossWeight) -> Tensor:
         """The value of this replica's weight."""

@@ -87,7 +87,10 @@ class Trial(Base):
             use_gloo(strategy)  # NCCL takes no two ranks on one GPU
         self._asked.update(devices=max(len(devices), self._asked_for), mode=asked.mode, compression=asked.compression)
         self._asked.update(cuda=not on_cpu)
-        strategy.options = replace(strategy.options, compression=None, profile=False)
+        self._most = asked.micro_batch if isinstance(asked.micro_batch, int) else None
+        micro_batch = asked.micro_batch and min(self._most or 2, 2) if self._mode != "single" else None
+        plain = {"compression": None, "profile": False, "lengths": None, "balance": False}
+        strategy.options = replace(strategy.options, micro_batch=micro_batch, **plain)  # type: ignore[arg-type]
 
     def _hardware(self, options: dict[str, Any]) -> dict[str, Any]:
         """The script may ask for more GPUs than there are, or for some where there are none."""
@@ -120,10 +123,13 @@ class Trial(Base):
         prepare, sharing = loaders.prepare, self._asked["devices"] if self._asked["batch"] == "global" else 1
         shard_every_loader(trainer)
 
+        def per_device(size: int) -> int:
+            return min(size // sharing, self._most or size)
+
         def small(loader: Any, stage: Any) -> Any:
             self._loaders[kind := stage.dataloader_prefix] += 1
             path = self._shared / f"{kind}-{self._loaders[kind]}"
-            return prepare(replayed(loader, path, sharing, _BATCHES.get(kind, 1)), stage, batch="global")
+            return prepare(replayed(loader, path, per_device, _BATCHES.get(kind, 1)), stage, batch="global")
 
         loaders.prepare = small
 

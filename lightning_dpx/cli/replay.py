@@ -1,7 +1,7 @@
 """Giving every run of `dpx check` the very same samples, however the script draws and augments them."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from lightning_dpx.compat.loaders import as_map_style, is_made_of_loaders, is_plain_batch_sampler
+from lightning_dpx.data.pieces import samples_at
 from lightning_dpx.data.plan import cut
 
 _MOST_SAMPLES = 8
@@ -46,10 +47,11 @@ def global_batch(per_device: int) -> int:
     return min(_MOST_SAMPLES, max(per_device // 2, min(per_device, 4), 2))
 
 
-def replayed(loader: Any, path: Path, sharing: int, batches: int) -> DataLoader:
+def replayed(loader: Any, path: Path, per_device: Callable[[int], int], batches: int) -> DataLoader:
     """A loader of a few small global batches, and then a short one unless the script drops those.
 
-    The first call for a `path` takes the samples from `loader`, and saves them. `sharing` devices share its batches.
+    The first call for a `path` takes the samples from `loader`, and saves them. `per_device` says how much of a
+    batch the script gives a device at once.
     """
     if not isinstance(loader, DataLoader) or loader.batch_sampler is None or is_made_of_loaders(loader):
         raise UncheckableError(
@@ -59,7 +61,7 @@ def replayed(loader: Any, path: Path, sharing: int, batches: int) -> DataLoader:
         )
     plain = is_plain_batch_sampler(loader.batch_sampler)
     if not path.exists():
-        taken = _cut_anew(loader, sharing, batches) if plain else _shortened(loader, sharing, batches)
+        taken = _cut_anew(loader, per_device, batches) if plain else _shortened(loader, per_device, batches)
         try:
             path.write_bytes(pickle.dumps(taken))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -71,8 +73,8 @@ def replayed(loader: Any, path: Path, sharing: int, batches: int) -> DataLoader:
     return as_map_style(loader, dataset, cut(list(range(len(dataset))), list(map(len, taken))))
 
 
-def _cut_anew(loader: Any, sharing: int, batches: int) -> list[list[Any]]:
-    size = global_batch(loader.batch_sampler.batch_size // sharing)
+def _cut_anew(loader: Any, per_device: Callable[[int], int], batches: int) -> list[list[Any]]:
+    size = global_batch(per_device(loader.batch_sampler.batch_size))
     sizes = [size] * batches + [max(1, size - 1 - size % 2)] * (not loader.batch_sampler.drop_last)
     if isinstance(loader.dataset, IterableDataset):
         samples = list(islice(loader.dataset, sum(sizes)))
@@ -81,14 +83,14 @@ def _cut_anew(loader: Any, sharing: int, batches: int) -> list[list[Any]]:
     return cut(list(islice(cycle(samples), sum(sizes))), sizes) if samples else []
 
 
-def _shortened(loader: Any, sharing: int, batches: int) -> list[list[Any]]:
+def _shortened(loader: Any, per_device: Callable[[int], int], batches: int) -> list[list[Any]]:
     """A composed batch, such as a bucket of one length, is never mixed with another."""
     composed: Iterator[Any] = islice(loader.batch_sampler, batches + 1)
-    return [_fetched(loader.dataset, list(indices)[: global_batch(len(indices) // sharing)]) for indices in composed]
+    return [_fetched(loader.dataset, list(indices)[: global_batch(per_device(len(indices)))]) for indices in composed]
 
 
 def _fetched(dataset: Any, indices: list[Any]) -> list[Any]:
-    samples = dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in indices]
+    samples = samples_at(dataset, indices)
     if not isinstance(samples, list) or len(samples) != len(indices):
         raise UncheckableError("The dataset's `__getitems__` yields whole batches. Have it return a list of samples.")
     return samples

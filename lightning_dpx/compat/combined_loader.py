@@ -39,8 +39,9 @@ class ProxyCombinedLoader(CombinedLoader):
         self._waiting = False
 
     def __iter__(self) -> Any:
-        if self._waiting:
+        if self._waiting or self._iterator is None:  # or Lightning's teardown would hide an error from `begin_pass`
             self._drop_pass()
+        if self._waiting:
             return self
         self.hooks.loaders.begin_pass(self._flattened, self._mode, training=self.fit_loop is not None)
         super().__iter__()

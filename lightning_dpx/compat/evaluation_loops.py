@@ -1,6 +1,8 @@
 """Lightning's loops for validation, testing and prediction, taught to take a global batch and to call on the mode."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import chain, islice, repeat
 from typing import Any
 
 import lightning.pytorch as pl
@@ -35,7 +37,7 @@ def _heed_signals(loop: Any) -> None:
 
 
 def _transferred(loop: Any, fetched: Any, dataloader_idx: int) -> list[Any]:
-    """This process's non-empty shards, after the transfer hooks."""
+    """This process's non-empty shards, or their micro-batches, after the transfer hooks."""
     trainer, hooks = loop.trainer, loop.hooks
     refuse_dataloader_iter(loop._data_fetcher)
     batches = hooks.begin_batch(fetched)
@@ -44,7 +46,8 @@ def _transferred(loop: Any, fetched: Any, dataloader_idx: int) -> list[Any]:
     batch = trainer.precision_plugin.convert_input(batches[0])
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
-    return hooks.shards_for_hooks(batch, dataloader_idx)
+    hooks.transfer_rest(batch, dataloader_idx)
+    return hooks.batch.inputs()
 
 
 def _on_host(output: Any) -> Any:
@@ -71,7 +74,7 @@ class ShardedEvaluation(_EvaluationLoop):
             self.batch_progress.increment_ready()
             connector.on_batch_start(shards[0] if shards else None, number)
             arguments = [self._build_kwargs(shard, batch_idx, number) for shard in shards]
-            for kwargs in hooks.batch.each_shard(arguments):
+            for kwargs in hooks.batch.each_input(arguments):
                 _call_hooks(trainer, f"on_{stage}_batch_start", *kwargs.values())
             self.batch_progress.increment_started()
             if shards:
@@ -80,8 +83,8 @@ class ShardedEvaluation(_EvaluationLoop):
             else:
                 hooks.sit_out(f"{stage}_step")
             self.batch_progress.increment_processed()
-            for output, kwargs in hooks.batch.each_shard(zip(hooks.batch.outputs, arguments)):
-                kwargs["batch"] = hooks.for_end_hooks(kwargs["batch"])
+            for output, shard in hooks.batch.each_input(zip(hooks.batch.outputs, hooks.batch.inputs())):
+                kwargs = self._build_kwargs(hooks.for_end_hooks(shard), batch_idx, number)
                 _call_hooks(trainer, f"on_{stage}_batch_end", output, *kwargs.values())
         finally:
             hooks.end_batch()
@@ -122,11 +125,14 @@ class ShardedPrediction(_PredictionLoop):
     hooks: ShardedLoopHooks
     #: For each loader, the rank that holds each shard so far. This rank's own that came out as None are None.
     holders: list[list[int | None]]
+    #: For each loader, how many predictions each of this process's shards has given.
+    calls: list[list[int]]
 
     def on_run_start(self) -> None:
         super().on_run_start()
         self.hooks.begin_evaluation()
         self.holders = [[] for _ in range(self.num_dataloaders)]
+        self.calls = [[] for _ in range(self.num_dataloaders)]
 
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, hooks, holders = self.trainer, self.hooks, self.holders[dataloader_idx]
@@ -138,25 +144,23 @@ class ShardedPrediction(_PredictionLoop):
             holders += [rank for rank, count in enumerate(hooks.batch.counts) if count]
             if not shards and hooks.batch.counts[hooks.batch.local_ranks[0]]:
                 holders[first] = None
-            indices = [list(shard) for shard in hooks.batch.indices or [[]] * len(shards)]
-            arguments = [self._build_kwargs(shard, first + k, number) for k, shard in enumerate(shards)]
             self.batch_progress.increment_ready()
-            for kwargs, self.current_batch_indices in hooks.batch.each_shard(zip(arguments, indices)):
+            for kwargs in self._each_input(number):
                 _call_hooks(trainer, "on_predict_batch_start", *kwargs.values())
             self.batch_progress.increment_started()
             if shards:
-                step_args = self._build_step_args_from_hook_kwargs(arguments[0], "predict_step")
+                kwargs = self._build_kwargs(shards[0], hooks.batch.numbers()[0], number)
+                step_args = self._build_step_args_from_hook_kwargs(kwargs, "predict_step")
                 call._call_strategy_hook(trainer, "predict_step", *step_args)
             else:
                 hooks.sit_out("predict_step")
             self.batch_progress.increment_processed()
-            for output, kwargs, self.current_batch_indices in hooks.batch.each_shard(
-                zip(hooks.batch.outputs, arguments, indices)
-            ):
+            self.calls[dataloader_idx] += hooks.batch.calls_by_shard()
+            for kwargs, output in zip(self._each_input(number), hooks.batch.outputs):
                 kwargs["batch"] = hooks.for_end_hooks(kwargs["batch"])
                 with self._bar_counting_steps(batch_idx):
                     _call_hooks(trainer, "on_predict_batch_end", output, *kwargs.values())
-                if writes_epoch and hooks.batch.indices:
+                if writes_epoch and hooks.batch.indices():
                     self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
                 if self._return_predictions or writes_epoch:
                     self._predictions[dataloader_idx].append(_on_host(output))
@@ -165,6 +169,15 @@ class ShardedPrediction(_PredictionLoop):
         hooks.settle_batch()
         self.batch_progress.increment_completed()
         _heed_signals(self)
+
+    def _each_input(self, dataloader_idx: int | None) -> Iterator[Any]:
+        """The arguments of the hooks for each shard or micro-batch, with the loop showing its indices."""
+        batch = self.hooks.batch
+        indices = map(list, batch.indices() or repeat([]))
+        for shard, number, self.current_batch_indices in batch.each_input(
+            zip(batch.inputs(), batch.numbers(), indices)
+        ):
+            yield self._build_kwargs(shard, number, dataloader_idx)
 
     def _bar_counting_steps(self, step: int) -> Any:
         """The progress bar's total is in steps, while hooks get shard numbers."""
@@ -179,5 +192,6 @@ class ShardedPrediction(_PredictionLoop):
         hooks.end_evaluation()
         if super()._on_predict_epoch_end() is None:
             return None
-        self._predictions = [hooks.collect(own, holders) for own, holders in zip(self._predictions, self.holders)]
+        for k, (own, calls, holders) in enumerate(zip(map(iter, self._predictions), self.calls, self.holders)):
+            self._predictions[k] = list(chain(*hooks.collect([list(islice(own, n)) for n in calls], holders)))
         return self.predictions if self.trainer.is_global_zero else []

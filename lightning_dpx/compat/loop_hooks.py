@@ -51,12 +51,14 @@ class BatchHooks(Protocol):
     #: The real samples of every replica, and the ranks of those in this process.
     counts: tuple[int, ...]
     local_ranks: range
-    #: The dataset indices of this process's shards, where they are known.
-    indices: list[Any] | None
     #: What the steps of this process's replicas have returned, in evaluation.
     outputs: list[Any]
 
-    def each_shard(self, items: Iterable[T]) -> Iterator[T]: ...
+    def inputs(self) -> list[Any]: ...
+    def indices(self) -> list[Any] | None: ...
+    def numbers(self) -> list[int]: ...
+    def calls_by_shard(self) -> list[int]: ...
+    def each_input(self, items: Iterable[T]) -> Iterator[T]: ...
 
 
 class ShardedLoopHooks(LoopHooks):
@@ -64,14 +66,15 @@ class ShardedLoopHooks(LoopHooks):
 
     logs: LogReducer
     batch: BatchHooks
+    #: Whether the step makes its own backward passes, so that gradients have to be cleared before it.
+    clears_gradients_first = False
 
     def begin_batch(self, fetched: Any) -> list[Any]:
         """Take what the loaders have yielded, and return this process's shards."""
         raise NotImplementedError
 
-    def shards_for_hooks(self, first: Any, dataloader_idx: int) -> list[Any]:
-        """In evaluation, given the first shard after its transfer: transfer the others, and return all."""
-        return [first]
+    def transfer_rest(self, first: Any, dataloader_idx: int) -> None:
+        """In evaluation, given the first of the batch's inputs after its transfer: transfer the others."""
 
     def for_end_hooks(self, shard: T) -> T:
         """One of those shards, as the hooks that end the batch should get it."""

@@ -128,6 +128,12 @@ class ShardedOptimization(_AutomaticOptimization):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self.hooks.with_global_loss(super().run(*args, **kwargs))
 
+    def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+        closure = super()._make_closure(kwargs, optimizer, batch_idx)
+        if self.hooks.clears_gradients_first and (zero_grad := closure._zero_grad_fn):
+            closure._step_fn, closure._zero_grad_fn = partial(_in_turn, zero_grad, closure._step_fn), None
+        return closure
+
     def _training_step(self, kwargs: Any) -> Any:
         output = call._call_strategy_hook(self.trainer, "training_step", *kwargs.values())
         self.trainer.strategy.post_training_step()
@@ -205,7 +211,7 @@ def adapt(trainer: pl.Trainer, hooks: LoopHooks) -> ExitStack:
     if isinstance(hooks, ShardedLoopHooks):
         classes = {fit: ShardedFit, epoch: ShardedEpoch, epoch.automatic_optimization: ShardedOptimization}
         classes.update(dict.fromkeys(evaluations, ShardedEvaluation))
-        stack.enter_context(Patch.LOOPS.recast(predict, ShardedPrediction, hooks=hooks, holders=[]))
+        stack.enter_context(Patch.LOOPS.recast(predict, ShardedPrediction, hooks=hooks, holders=[], calls=[]))
         for results in (epoch._results, *(loop._results for loop in evaluations)):
             stack.enter_context(Patch.LOGGING.recast(results, Results, logs=hooks.logs))
         connector = trainer._logger_connector
@@ -220,6 +226,6 @@ def adapt(trainer: pl.Trainer, hooks: LoopHooks) -> ExitStack:
     return stack
 
 
-def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> None:
+def _in_turn(first: Callable[[], None], second: Callable[[], Any]) -> Any:
     first()
-    second()
+    return second()

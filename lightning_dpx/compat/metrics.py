@@ -83,19 +83,35 @@ class MetricInterceptor:
             self.depth -= 1
 
 
-@contextmanager
-def state_kept(metric: Any) -> Iterator[None]:
-    """Afterwards the metric is as if the block had added no samples to it."""
+def saved_state(metric: Any) -> Callable[[], None]:
+    """A function that puts the metric's states back as they are now."""
     parts = [part for part in metric.modules() if isinstance(part, Metric)]
-    saved = [(part._copy_state_dict(), part._update_count) for part in parts]
+    saved = [({name: _copied(getattr(part, name)) for name in part._defaults}, part._update_count) for part in parts]
     windows = [(window, updates_seen(window)) for window in windows_in(parts)]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for part, (state, updates) in zip(parts, saved):
             vars(part).update(state, _update_count=updates, _computed=None)
         for window, seen in windows:
             window._num_vals_seen = seen
+
+    return restore
+
+
+def _copied(state: Any) -> Any:
+    """An update adds to a list, and leaves its items as they are."""
+    return state.detach().clone() if isinstance(state, Tensor) else copy.copy(state)
+
+
+@contextmanager
+def state_kept(metric: Any) -> Iterator[None]:
+    """Afterwards the metric is as if the block had added no samples to it."""
+    restore = saved_state(metric)
+    try:
+        yield
+    finally:
+        restore()
+        for window in windows_in(metric.modules()):
             skip_updates(window, 1)
 
 

@@ -1,5 +1,6 @@
 """The insides of `self.log`."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch import Tensor
 
-from lightning_dpx.compat.patches import Patch
+from lightning_dpx.compat.patches import Patch, assigned
 
 # What each replica decides for itself, or we decide for it.
 _NOT_SHARED = ("batch_size", "sync_dist", "sync_dist_fn", "sync_dist_group", "rank_zero_only")
@@ -58,18 +59,32 @@ class Entry(NamedTuple):
         return self.hook, self.name, {**self.options, "reduce_fx": self.reduction}
 
 
+class _Diversion(threading.local):
+    """What gets the calling thread's entries in place of the `LogReducer`, if anything does."""
+
+    sink: Callable[["Results", Entry], None] | None = None
+
+
+diversion = _Diversion()
+
+
 class LogReducer:
     """Makes what replicas log add up to what one device would log."""
 
     spans_processes = False
     #: The samples that a value logged now stands for, or None outside a batch.
     samples: int | None = None
+    _vet: Callable[[Entry], None] | None = None
+
+    def vetted_by(self, vet: Callable[[Entry], None]) -> AbstractContextManager[None]:
+        """`vet` raises if a hook must not log the entry."""
+        return assigned(self, "_vet", vet)
 
     def stand_for(self, samples: int | None) -> None:
         self.samples = samples
 
     def log(self, results: "Results", entry: Entry) -> None:
-        raise NotImplementedError
+        results.store(entry.weighed(self.samples))
 
     def settle_epoch(self, results: Any) -> None:
         """Make the epoch-level values the same everywhere."""
@@ -89,7 +104,9 @@ class Results(_ResultCollection):
         if synced and self.logs.spans_processes and options["sync_dist_group"] not in (None, dist.group.WORLD):
             super().log(fx, name, value, **options)
         else:
-            self.logs.log(self, entry)
+            if self.logs._vet:
+                self.logs._vet(entry)
+            (diversion.sink or self.logs.log)(self, entry)
 
     def key_of(self, entry: Entry) -> str:
         numbered = entry.options["add_dataloader_idx"] and self.dataloader_idx is not None

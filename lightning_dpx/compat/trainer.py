@@ -223,6 +223,11 @@ def batch_in_progress(trainer: pl.Trainer) -> tuple[str, int]:
     return stage, loop.batch_progress.current.ready
 
 
+def loader_in_progress(trainer: Any) -> int:
+    """In prediction, the number of the loader whose batch has just been fetched."""
+    return trainer.predict_loop._combined_loader._iterator._iterator_idx
+
+
 def closes_window(trainer: pl.Trainer) -> bool:
     """Whether the optimizer steps after this batch."""
     return not trainer.fit_loop._should_accumulate()

@@ -4,7 +4,7 @@ import copy
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import compress, count, islice
+from itertools import chain, compress, count, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 from lightning_dpx.compat.distributed import called_by_dataloader
 from lightning_dpx.compat.loaders import copy_with, has_plain_iter
 from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.pieces import Pieces, as_is
 from lightning_dpx.data.plan import Sharing, cut
+from lightning_dpx.data.planning import Planner
 from lightning_dpx.data.shards import Shards, is_unequal, whole_batches
 from lightning_dpx.data.source import Source
 from lightning_dpx.distributed.group import Group, GroupOfOne
@@ -75,6 +77,38 @@ class StreamSource(Source):
         )
 
 
+class PlannedStream(StreamSource):
+    """The same under `micro_batch` or `balance`. A plan may change until its batch has run, so workers only read the
+    samples, and the process that runs a shard collates it."""
+
+    def __init__(self, loader: Any, *args: Any, planner: Planner, collates: bool) -> None:
+        """Unless it `collates`, each shard is a list of runs of samples, for `collated`."""
+        super().__init__(loader, *args)
+        self._collate, self._planner, self._collates = loader.collate_fn, planner, collates
+        self.loader = copy_with(self.view, collate_fn=as_is, pin_memory=False)
+
+    def __iter__(self) -> Iterator[Shards]:
+        return map(self._planned, self.loader)
+
+    def _planned(self, samples: list[Any]) -> Shards:
+        planned = self._planner.plan(cut(samples, self.sharing.sizes(len(samples))))
+        shards = Shards([sum(map(len, runs)) for runs in planned], list(filter(None, planned)))
+        return self.collated(shards).without_empty() if self._collates else shards
+
+    def collated(self, shards: Shards) -> Shards:
+        if not self._planner.planning.micro_batch:
+            return Shards(shards.counts, [self._collate(list(chain(*runs))) for runs in shards.batches])
+        pieces = [
+            Pieces(runs, self._collate_each(runs), self._collate_each, self._planner.longest) for runs in shards.batches
+        ]
+        shards = Shards(shards.counts, [each.first for each in pieces])
+        shards.pieces = pieces
+        return shards
+
+    def _collate_each(self, runs: list[list[Any]]) -> list[Any]:
+        return list(map(self._collate, runs))
+
+
 class _Across(Source):
     """A source of one process, spread across all of them."""
 
@@ -128,7 +162,8 @@ class Scattered(_Across):
         if (own := self._group.scatter_object(parts)) is None:
             return None
         again = (lambda: self._scatter(shards and shards.equalized and shards.equalized())) if own[2] else None
-        return Shards(own[0], own[1], None, again)
+        received = Shards(own[0], own[1], None, again)
+        return self.source.collated(received) if isinstance(self.source, PlannedStream) else received
 
 
 def _refuse_to_tell_rank() -> Group:
@@ -210,7 +245,8 @@ class Aligned(_Across):
             # Only as it was planned can a batch be cut anew. The counts are otherwise no longer those of its indices.
             again = own.equalized if own is not None and not self.reads_own_data and own.counts == counts else None
             if samples and own is not None:
-                yield Shards(counts, own.batches, own.indices, again)
+                (aligned := own.with_counts(counts)).equalized = again
+                yield aligned
             else:
                 yield Shards(counts, [copy.deepcopy(spare)] if self._needs_dummy and any(counts) else [], None, again)
 

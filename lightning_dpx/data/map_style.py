@@ -20,7 +20,9 @@ from lightning_dpx.compat.loaders import (
     is_torchdata_loader,
 )
 from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.pieces import InPieces, Pieces, as_is
 from lightning_dpx.data.plan import Sharing, groups
+from lightning_dpx.data.planning import Planner
 from lightning_dpx.data.sampler import SamplerPass, SamplerWrapper
 from lightning_dpx.data.shards import Shards, whole_batches
 from lightning_dpx.data.source import Source
@@ -43,8 +45,10 @@ class IndexedSource(Source):
         keep_last: bool,
         singles: bool,
         presharded: bool,
+        planner: Planner | None = None,
     ) -> None:
         self._context, self._needs_dummy, self._presharded = context, needs_dummy, presharded
+        self._planner, self._in_pieces = planner, bool(planner and planner.planning.micro_batch)
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, attribute)
         #: Whether each item of the dataset is a whole batch, whose size shows only once it is fetched.
@@ -81,6 +85,10 @@ class IndexedSource(Source):
         elif has_state(loader) and self.sharing.full and not per_device:
             changes["batch_size"] = self.sharing.full // len(context.local)  # in case it counts its samples by this
         self.loader = with_fast_indexing(copy_with(loader, **changes))
+        if self._in_pieces:
+            self.loader = copy_with(
+                self.loader, dataset=InPieces(self.loader.dataset, self.loader.collate_fn), collate_fn=as_is
+            )
         whole: Any = SamplerWrapper(sampler, self._global_batches, self.__len__)
         if self.sharing.full:
             whole = BatchSampler(sampler.sampler, self.sharing.full, self.sharing.drop_last)
@@ -147,11 +155,28 @@ class IndexedSource(Source):
             wanted = self._needs_dummy or counts[self._context.local[0]]
             equalized = partial(self._equalized, counts, indices) if self.sharing.full and not self.ready_made else None
             shards = Shards(counts, local, indices, equalized) if wanted else self._without_own(counts)
+            if self._planner and wanted:
+                shards = self._as_planned(shards, self._planner)
             shards.counts_are_planned = doubtful
             yield shards.without_empty() if self._context.group is None else shards
 
+    def _as_planned(self, shards: Shards, planner: Planner) -> Shards:
+        assert shards.indices is not None
+        if not self._in_pieces:
+            shards.padded_sizes = [len(indices) * planner.longest(indices) for indices in shards.indices]
+            return shards
+        pieces = [Pieces(*each, self._fetch_here, planner.longest) for each in zip(shards.indices, shards.batches)]
+        shards = Shards(shards.counts, [each.first for each in pieces], [list(chain(*runs)) for runs in shards.indices])
+        shards.pieces = pieces
+        return shards
+
+    def _fetch_here(self, runs: list[list[Any]]) -> list[Any]:
+        with self._context.own_rng():
+            return self.loader.dataset.__getitems__(runs)
+
     def _without_own(self, counts: list[int]) -> Shards:
-        return Shards(counts, [], [], partial(self._equalized, counts, []) if self.sharing.full else None)
+        can_equalize = self.sharing.full and not self._in_pieces
+        return Shards(counts, [], [], partial(self._equalized, counts, []) if can_equalize else None)
 
     def _equalized(self, counts: list[int], indices: list[Any]) -> Shards:
         if group := self._context.group:
@@ -210,12 +235,19 @@ class IndexedSource(Source):
         """For each step, all shard sizes and this process's indices. All processes follow the first one's sampler."""
         group, first_step, sizes_at = self._context.group, self.steps_in_epoch, self.sizes_at
         planned = self.sharing.shard(batches, sizes_at and (lambda step: sizes_at(first_step + step)))
+        if self._planner:
+            composed = self.sharing.batch_size is None and self.sharing.factor > 1
+            planned = map(self._planner.plan_each if composed else self._planner.plan, planned)
+            planned = planned if self._in_pieces else ([runs[0] if runs else [] for runs in each] for each in planned)
+        plan = partial(_plan, in_pieces=self._in_pieces)
         if group is None or replayed:
-            yield from (_plan(shards, self._context.local, self._needs_dummy) for shards in planned)
+            # A rank that fetched nothing would plan its next step before the others have measured this one.
+            always_fetches = self._needs_dummy or bool(group and self._planner and self._planner.planning.measures)
+            yield from (plan(shards, self._context.local, always_fetches) for shards in planned)
         elif group.rank == 0:
             # A rank with nothing to fetch would ask for the next step's indices while this one waits for it.
             for shards in planned:
-                yield group.scatter_object([_plan(shards, [rank], needs_dummy=True) for rank in range(group.size)])
+                yield group.scatter_object([plan(shards, [rank], True) for rank in range(group.size)])
             group.scatter_object([None] * group.size)
         else:
             yield from iter(lambda: group.scatter_object(None), None)
@@ -243,9 +275,11 @@ class IndexedSource(Source):
         return twin if self.ready_made else BatchSampler(twin, batches.batch_size, batches.drop_last)
 
 
-def _plan(shards: list[Any], ranks: Iterable[int], needs_dummy: bool) -> Plan:
+def _plan(shards: list[Any], ranks: Iterable[int], needs_dummy: bool, in_pieces: bool = False) -> Plan:
+    """A shard is a list of indices, or `in_pieces` a list of such lists."""
     own = [shards[rank] for rank in ranks if len(shards[rank])]
-    return [len(shard) for shard in shards], own or ([shards[0]] if needs_dummy else [])
+    counts = [sum(map(len, shard)) if in_pieces else len(shard) for shard in shards]
+    return counts, own or ([shards[0][-1:] if in_pieces else shards[0]] if needs_dummy else [])
 
 
 _END = object()

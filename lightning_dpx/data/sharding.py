@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lightning_dpx.compat.loaders import copy_with, is_made_of_loaders, is_plain_batch_sampler
+from lightning_dpx.compat.loaders import copy_with, has_plain_iter, is_made_of_loaders, is_plain_batch_sampler
 from lightning_dpx.data.context import ShardContext
-from lightning_dpx.data.iterable import Aligned, Scattered, StreamSource, can_rebatch
+from lightning_dpx.data.iterable import Aligned, PlannedStream, Scattered, StreamSource, can_rebatch
 from lightning_dpx.data.map_style import IndexedSource
 from lightning_dpx.data.plan import joint_sizes
+from lightning_dpx.data.planning import Planner, Planning, lengths_of
 from lightning_dpx.data.rng import RankSeeder
 from lightning_dpx.data.source import Source
 
@@ -30,6 +31,8 @@ class Rules:
     predicting: bool
     #: Whether a short batch may leave a replica a single sample.
     singles: bool
+    #: If the user has set `micro_batch`, `lengths` or `balance`.
+    planning: Planning | None = None
 
 
 def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
@@ -43,11 +46,15 @@ def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
 def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
     indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     indexed, group = indexed and not is_made_of_loaders(loader), context.group
-    map_style = partial(IndexedSource, keep_last=rules.predicting, singles=rules.singles, presharded=rules.presharded)
     own_data = group is not None and (
         (rules.presharded or _has_distributed_sampler(loader)) if indexed else not rules.split_iterable
     )
     needs_dummy = rules.training and group is not None
+    planner = _planner_for(loader, context, rules, indexed, own_data)
+    map_style = partial(
+        IndexedSource, keep_last=rules.predicting, singles=rules.singles, presharded=rules.presharded, planner=planner
+    )
+    stream = partial(PlannedStream, planner=planner, collates=own_data or group is None) if planner else StreamSource
     source: Source
     if own_data:
         assert group is not None
@@ -55,7 +62,7 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
         if indexed:
             source = map_style(loader, context.alone(), True, needs_dummy=False)
         else:
-            source = StreamSource(loader, 1, True, rules.predicting, rules.singles)
+            source = stream(loader, 1, True, rules.predicting, rules.singles)
         lengths: list[Any] = group.all_gather_checked("a new loader", _length(source))
         length = None if None in lengths else max(lengths)
         checks_duplicates = not indexed and rules.split_iterable is None
@@ -69,7 +76,7 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
         if group is not None and (ready_made or (rules.training and source.may_yield_none)):
             source = Aligned(source, context, needs_dummy, length=_length(source))
     else:
-        source = StreamSource(loader, context.replicas, rules.per_device, rules.predicting, rules.singles)
+        source = stream(loader, context.replicas, rules.per_device, rules.predicting, rules.singles)
         ready_made = not can_rebatch(loader)
         source = source if group is None else Scattered(source, context, needs_dummy)
     if ready_made and not rules.per_device:
@@ -81,6 +88,38 @@ def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
             f' {context.replicas} devices. Raise `batch_size`, use fewer devices, or set `batch="per_device"`.'
         )
     return source
+
+
+def _planner_for(loader: Any, context: ShardContext, rules: Rules, indexed: bool, own_data: bool) -> Planner | None:
+    """None if no option applies to this loader. `balance`, which changes no result, is refused only for training."""
+    if (planning := rules.planning) is None:
+        return None
+
+    def refuse(option: str, why: str) -> ValueError:
+        return ValueError(f"You set `DPXStrategy({option}=...)`, but {why}, or drop `{option}`.")
+
+    # Predictions keep the dataset's order, and what a step returns cannot be taken apart to restore it.
+    by_length = planning.lengths is not None and (
+        rules.training or (callable(planning.lengths) and not rules.predicting)
+    )
+    has_samples = loader.batch_sampler is not None if indexed else can_rebatch(loader)
+    if by_length and not (indexed and has_samples) and rules.training:
+        raise refuse(
+            "lengths", "the loader has no indices to look them up by. Use a map-style dataset and a `batch_size`"
+        )
+    if planning.micro_batch and not (has_samples and has_plain_iter(loader)):
+        why = "the loader makes its batches in its own way, and those are never cut"
+        raise refuse("micro_batch", f"{why}. Use a `DataLoader` with a `batch_size` and no `__iter__` of its own")
+    composed = has_samples and rules.per_device and not is_plain_batch_sampler(loader.batch_sampler)
+    can_move = has_samples and not (own_data or composed)
+    if planning.balances and not can_move and rules.training:
+        fix = 'Use a `batch_size` or `batch="global"`, no `DistributedSampler`, and for a stream `split_iterable=True`'
+        raise refuse("balance", f"each replica's batch comes whole, so no sample can move to another. {fix}")
+    by_length &= indexed and has_samples
+    if not (planning.micro_batch or by_length or (planning.balances and can_move)):
+        return None
+    lengths = lengths_of(planning.lengths, loader.dataset) if by_length else None
+    return Planner(planning, lengths, context.local if own_data else range(context.replicas), 1 if rules.singles else 2)
 
 
 def shard_in_proportion(sources: Sequence[Any], cycling: bool, steps_done: int) -> None:

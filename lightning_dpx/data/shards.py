@@ -1,9 +1,11 @@
 """One global batch, as the replicas of this process hold it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from lightning_dpx.compat.modules import tree_flatten, tree_map, tree_unflatten
+from lightning_dpx.data.pieces import Pieces
 from lightning_dpx.data.plan import Sharing, groups, proportional
 from lightning_dpx.nested import guess_size
 
@@ -11,7 +13,7 @@ from lightning_dpx.nested import guess_size
 class Shards:
     """What a sharded loader yields."""
 
-    __slots__ = ("batches", "counts", "counts_are_planned", "equalized", "indices")
+    __slots__ = ("batches", "counts", "counts_are_planned", "equalized", "indices", "padded_sizes", "pieces")
 
     def __init__(
         self,
@@ -31,6 +33,16 @@ class Shards:
         self.equalized = equalized
         #: Whether the counts are those of the indices, while another process's shard may have come out as None.
         self.counts_are_planned = False
+        #: Under `micro_batch`, each of those shards in its micro-batches, of which `batches` holds the first.
+        self.pieces: list[Pieces] | None = None
+        #: Under `lengths`, the padded size of each, if it is whole.
+        self.padded_sizes: list[float] | None = None
+
+    def with_counts(self, counts: Sequence[int]) -> "Shards":
+        """The same batches, which can no longer be cut anew."""
+        shards = Shards(counts, self.batches, self.indices)
+        shards.pieces, shards.padded_sizes = self.pieces, self.padded_sizes
+        return shards
 
     def without_empty(self) -> "Shards":
         """For a process that holds every shard: leave out those that `collate_fn` has turned into None."""
@@ -38,7 +50,9 @@ class Shards:
         if len(kept) == len(self.batches):
             return self
         counts = [self.counts[rank] for rank in kept] + [0] * (len(self.counts) - len(kept))
-        return Shards(counts, [self.batches[r] for r in kept], self.indices and [self.indices[r] for r in kept])
+        shards = Shards(counts, [self.batches[r] for r in kept], self.indices and [self.indices[r] for r in kept])
+        shards.pieces = self.pieces and [self.pieces[r] for r in kept]
+        return shards
 
 
 def equalized(tree: Any) -> Any:
@@ -62,6 +76,13 @@ def combine(tree: Any) -> Shards:
     parts = [leaf for leaf in present if any(leaf.counts)]
     if not parts:
         return present[0]
+    if len(entries) == 1 and (parts[0].pieces or parts[0].padded_sizes):
+        shards = parts[0].with_counts(parts[0].counts)
+        wrap = partial(tree_unflatten, treespec=structure)
+        shards.batches = [wrap([batch]) for batch in shards.batches]
+        for pieces in shards.pieces or ():
+            pieces.wrap(lambda batch: wrap([batch]))
+        return shards
     if not all(proportional(parts[0].counts, part.counts) for part in parts):
         raise RuntimeError(
             f"The loaders' batches came out in shards of {' and '.join(str(list(part.counts)) for part in parts)}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from lightning_dpx.compat.loaders import copy_with
+from lightning_dpx.data.pieces import as_is
 
 
 class _Rows(Dataset):
@@ -36,10 +37,6 @@ class _Rows(Dataset):
         ]
 
 
-def _as_is(batch: Any) -> Any:
-    return batch
-
-
 def with_fast_indexing(loader: Any) -> Any:
     """A loader that gives the same batches faster, or the same loader if there is no such shortcut."""
     if type(loader) is not DataLoader or loader.collate_fn is not default_collate or loader.batch_sampler is None:
@@ -51,4 +48,4 @@ def with_fast_indexing(loader: Any) -> Any:
         return loader
     if not all(type(tensor) is Tensor and tensor.layout == torch.strided for tensor in dataset.tensors):
         return loader
-    return copy_with(loader, dataset=_Rows(loader.dataset), collate_fn=_as_is)
+    return copy_with(loader, dataset=_Rows(loader.dataset), collate_fn=as_is)

@@ -41,6 +41,11 @@ class Group(ABC):
     size: int
 
     @property
+    def calls(self) -> int:
+        """A number that grows with each of this group's own calls."""
+        return 0
+
+    @property
     def foreign_calls(self) -> int:
         """A number that grows with each call that the user's code makes on the group's channel itself."""
         return 0

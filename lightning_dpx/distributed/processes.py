@@ -105,6 +105,10 @@ class ProcessGroup(Group):
         self._foreign_calls = made
 
     @property
+    def calls(self) -> int:
+        return self.log.count
+
+    @property
     def foreign_calls(self) -> int:
         return made - self._own_calls if (made := calls_made(self.tensors)) else 0
 

@@ -54,6 +54,10 @@ class ThreadGroup(Group):
         lock = threading.Lock()
         return [cls(threads, rank, size, open_calls, lock) for rank in range(size)]
 
+    @property
+    def calls(self) -> int:
+        return self._calls
+
     def all_gather_checked(self, purpose: str, value: T) -> list[T]:
         return self._join(_Part(purpose, value))()
 

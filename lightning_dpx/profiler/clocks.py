@@ -1,5 +1,7 @@
 """The device's clock: CUDA events, recorded from a pool and read once they are done."""
 
+from collections import deque
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -52,3 +54,32 @@ def clock_for(device: torch.device) -> DeviceClock | None:
 
 def seconds_between(first: Any, second: Any) -> float:
     return first.elapsed_time(second) / 1000
+
+
+class Stopwatch:
+    """Times blocks of work on one device, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._clock = clock_for(device)
+        self._laps: list[tuple[Any, Any]] = []
+        self._steps: deque[tuple[Any, list[tuple[Any, Any]]]] = deque()
+
+    def _now(self) -> Any:
+        return self._clock.stamp() if self._clock else perf_counter()
+
+    def __enter__(self) -> None:
+        self._start = self._now()
+
+    def __exit__(self, *exception: object) -> None:
+        self._laps.append((self._start, self._now()))
+
+    def end_step(self, label: Any) -> list[tuple[Any, list[float]]]:
+        """Returns the label and each block's seconds for every step whose work has been done since the last call."""
+        self._steps.append((label, self._laps))
+        self._laps, done = [], []
+        while self._steps and not (self._clock and any(not end.query() for _, end in self._steps[0][1][-1:])):
+            label, laps = self._steps.popleft()
+            done.append((label, [seconds_between(*lap) if self._clock else lap[1] - lap[0] for lap in laps]))
+            if self._clock:
+                self._clock.recycle([event for lap in laps for event in lap])
+        return done

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from itertools import chain, repeat
 from typing import Any
 
 import lightning.pytorch as pl
@@ -157,8 +158,9 @@ class _Run:
         last_s, self._stepped_at = now - self._stepped_at, now
         wanted = steps in _SOLO_STEPS or (steps >= 16 and steps & (steps - 1) == 0 and last_s < _SHORT_STEP_S)
         solo = self._runner.ask_for_turns(wanted)
+        elements = chain(self._runner.shard_elements(), repeat(0))
         for timeline, samples in zip(self._timelines, self._samples()):
-            timeline.end_step(samples, solo)
+            timeline.end_step(samples, solo, next(elements))
         if steps <= WARMUP_STEPS:
             self._passed_at_step, self._passed_at = steps, now
             self._cpu_at_warm, self._wall_at_warm = time.process_time(), now

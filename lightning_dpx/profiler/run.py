@@ -1,6 +1,6 @@
 """What the profiler asks of a strategy's run, and the settings of a run that advice has to fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -31,6 +31,10 @@ class ProfiledRun:
 
     def shard_sizes(self) -> tuple[int, ...]:
         """The real samples of each replica in the latest batch, if they are counted."""
+        return ()
+
+    def shard_elements(self) -> Sequence[int]:
+        """For each replica of this process, the elements in its latest batch, if they are counted."""
         return ()
 
     def time_threads(self, make_timeline: Callable[[torch.device], Timeline] | None) -> list[Timeline]:

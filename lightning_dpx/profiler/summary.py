@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dpx.profiler import rows as r
+from lightning_dpx.profiler.noise import NoiseScale
 from lightning_dpx.profiler.stall import Slowest
 from lightning_dpx.profiler.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
 from lightning_dpx.report.phases import PHASES
@@ -28,6 +29,10 @@ class Summary:
         self._totals = np.zeros((len(ranks), r.WIDTH))
         self._slowest = Slowest(len(ranks))
         self._largest_batch = 0
+        self._noise = NoiseScale()
+        self._noise_history: list[tuple[int, float]] = []
+        #: Summed over steps: by what share the ranks' mean sample was smaller than the largest rank's.
+        self._shape_spread = 0.0
         self._solo: tuple[float, float] | None = None
         self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
         self._random = np.random.default_rng(0)
@@ -46,11 +51,16 @@ class Summary:
         rows = r.attribute(rows, self._threads, self._sees_communication)
         self._largest_batch = max(self._largest_batch, int(rows[:, :, r.SAMPLES].sum(0).max()))
         self._note_solo(rows)
+        self._noise.add(rows[:, :, r.OWN_NORM], rows[0, :, r.TOTAL_NORM], rows[:, :, r.SAMPLES] * rows[:, :, r.BATCHES])
+        rows[:, :, r.OWN_NORM : r.BATCHES] = 0  # under loss scaling they may be infinite
         missing = WARMUP_STEPS - self._warmup.shape[1]
         self._warmup, rows = np.concatenate([self._warmup, rows[:, :missing]], 1), rows[:, missing:]
         if not rows.shape[1]:
             return {}
         self._totals += rows.sum(1)
+        sizes = rows[:, :, r.ELEMENTS] / np.maximum(rows[:, :, r.SAMPLES], 1)
+        whole = rows[:, :, r.SAMPLES].all(0) & sizes.any(0)
+        self._shape_spread += float((1 - sizes[:, whole].mean(0) / sizes[:, whole].max(0)).sum())
         self._slowest.add(rows, WARMUP_STEPS + self.steps + 1)
         phases = rows[:, :, : r.IN_STEP].mean(0)
         numbers = self.steps + np.arange(len(phases))
@@ -62,7 +72,13 @@ class Summary:
             halved = self._history.reshape(-1, 2, r.IN_STEP).sum(1)
             self._history, self._stride = np.concatenate([halved, np.zeros_like(halved)]), self._stride * 2
         np.add.at(self._history, numbers // self._stride, phases)
-        return scalars(_named(phases.mean(0)), float(rows[:, :, r.SAMPLES].sum()) / len(phases))
+        window = scalars(_named(phases.mean(0)), float(rows[:, :, r.SAMPLES].sum()) / len(phases))
+        if (noise_scale := self._noise.value) is not None:
+            window["dpx/noise_scale"] = noise_scale
+            self._noise_history.append((WARMUP_STEPS + self.steps, noise_scale))
+            if len(self._noise_history) > _HISTORY_POINTS:
+                del self._noise_history[1::2]
+        return window
 
     @property
     def empty(self) -> bool:
@@ -88,6 +104,9 @@ class Summary:
                 "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
                 "checkpoint": float(self._totals[0, CHECKPOINT] + warmup[0, :, CHECKPOINT].sum()),
             },
+            "shape_spread": self._shape_spread / max(1, self.steps),
+            "noise_scale": self._noise.value,
+            "noise_history": [list(point) for point in self._noise_history],
             "history": self._history_points(),
         }
 

@@ -54,6 +54,10 @@ class Step:
     sent_bytes: int = 0
     products: int = 0
     samples: int = 0
+    #: The elements in the tensors of its batch.
+    elements: int = 0
+    #: If they were measured: the squared norms of the gradient that it sent and of the sum, and the batches in those.
+    norms: tuple[Any, Any, int] = (0.0, 0.0, 0)
     #: Whether DP's replicas took turns in it.
     solo: bool = False
     anchor: Mark | None = None
@@ -104,10 +108,10 @@ class Timeline:
     def mark(self) -> Mark:
         return Mark(perf_counter(), self.clock.stamp() if self.clock else None)
 
-    def end_step(self, samples: int = 0, solo: bool = False) -> None:
+    def end_step(self, samples: int = 0, solo: bool = False, elements: int = 0) -> None:
         self._cut(self.current, stamp=True)
         step, self.step = self.step, Step(self._since)
-        step.samples, step.solo = samples, solo
+        step.samples, step.solo, step.elements = samples, solo, elements
         if self.clock:
             step.anchor = Mark(perf_counter(), self.clock.stamp_now())
         self._ended.append(step)
@@ -227,6 +231,11 @@ def count(*, sent_bytes: int = 0, products: int = 0) -> None:
     if (timeline := active.timeline) and timeline.current not in (VALIDATION, CHECKPOINT):
         timeline.step.sent_bytes += sent_bytes
         timeline.step.products += products
+
+
+def note_norms(own: Any, total: Any, batches: int) -> None:
+    if timeline := active.timeline:
+        timeline.step.norms = own, total, batches
 
 
 def time_collective(work: Any, on_stream: bool) -> None:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
+from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
-from lightning_dpx.report.costs import Costs
+from lightning_dpx.report.costs import COMPUTE, Costs
 from lightning_dpx.report.text import number
 
 _WORTHWHILE = 1.05
@@ -31,13 +32,27 @@ class Remedy(NamedTuple):
     #: The settings to change, where the remedy is only that.
     change: dict[str, Any]
     bound: str = "about"
+    remark: str = ""
 
     def __str__(self) -> str:
-        return f"{self.text}: expect {self.bound} {self.gain:.1f}× the current speed."
+        return f"{self.text}: expect {self.bound} {self.gain:.1f}× the current speed.{self.remark}"
 
 
 def _saving(costs: Costs, saved: float) -> float:
     return costs.step / max(costs.step - saved, costs.step / 100)
+
+
+def _progress(costs: Costs, factor: int) -> str:
+    """What a batch `factor` times as large is worth. A step's progress goes as 1 / (1 + noise scale / batch)."""
+    if not (noise_scale := costs.report.get("noise_scale")):
+        return ""
+    batch = costs.report["global_batch"] * costs.settings.get("accumulate_grad_batches", 1)
+    share = ((1 + noise_scale / batch) / (1 + noise_scale / batch / factor) - 1) / (factor - 1)
+    return (
+        f" The gradient noise scale is {number(noise_scale)} samples, so with a learning rate to match, about"
+        f" {share:.0%}"
+        " of the added samples should turn into progress."
+    )
 
 
 def _larger_batch(costs: Costs) -> Remedy:
@@ -46,7 +61,9 @@ def _larger_batch(costs: Costs) -> Remedy:
     gain = _FACTOR * costs.step / (costs.step + (_FACTOR - 1) * (grows - costs.contention))
     what = f"`batch_size` from {batch} to {batch * _FACTOR}" if batch else f"the batch {_FACTOR}-fold"
     change = {"batch_size": batch * _FACTOR} if batch else {}
-    return Remedy(f"Raise {what}, if memory and the learning rate allow", gain, change, "at least")
+    return Remedy(
+        f"Raise {what}, if memory and the learning rate allow", gain, change, "at least", _progress(costs, _FACTOR)
+    )
 
 
 def _accumulate(costs: Costs) -> Iterator[Remedy]:
@@ -102,8 +119,9 @@ def _communication(costs: Costs) -> Iterator[Remedy]:
 def _straggler(costs: Costs) -> Iterator[Remedy]:
     rank = costs.slow_rank
     if costs.jitter > costs.lag:
-        text = "Even out the work in each step's shards, for instance by batching samples of similar length"
-        yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "up to")
+        if not costs.shapes_vary:
+            text = "Find out what holds up one rank in one step and another in the next: other jobs, or costly samples"
+            yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "up to")
         return
     text = {
         "data": f"Find out why rank {rank} loads slowly: its disk, its share of the cores, or costlier samples",
@@ -113,6 +131,20 @@ def _straggler(costs: Costs) -> Iterator[Remedy]:
         f"Check whether rank {rank} has a slower or shared device, or more work in `{costs.slow_phase}`",
     )
     yield Remedy(text, _saving(costs, costs.lag), {})
+
+
+def _planning(costs: Costs) -> Iterator[Remedy]:
+    """These are worth saying under any verdict."""
+    settings = costs.settings
+    if "lengths" not in settings or costs.devices == 1:  # another strategy
+        return
+    if costs.shapes_vary and costs.jitter > costs.lag and not settings["lengths"]:
+        text = "Pass each sample's length as `DPXStrategy(lengths=...)`, so that ranks get equal work and less padding"
+        yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "at least")
+    elif costs.lag > costs.jitter and costs.slow_phase in COMPUTE and not settings["balance"]:
+        times = [sum(rank["phases_ms"][name] for name in COMPUTE) for rank in costs.report["ranks"]]
+        text = f"Set `DPXStrategy(balance=True)`, so that rank {costs.slow_rank} takes less of each batch"
+        yield Remedy(text, _saving(costs, min(costs.lag, max(times) - harmonic_mean(times))), {"balance": True})
 
 
 def _overhead(costs: Costs) -> Iterator[Remedy]:
@@ -154,7 +186,9 @@ def _compute(costs: Costs) -> Iterator[Remedy]:
         more = costs.phases["communication"] / (2 * costs.devices - 2) if costs.devices > 1 else 0.0
         more += costs.phases["data"] + costs.phases["replicate"] + costs.phases["scatter"] if costs.in_threads else 0.0
         text = f"Go to {2 * costs.devices} devices at this per-device batch"
-        yield Remedy(text, 2 * costs.step / (costs.step + more), {"devices": 2 * costs.devices}, "up to")
+        yield Remedy(
+            text, 2 * costs.step / (costs.step + more), {"devices": 2 * costs.devices}, "up to", _progress(costs, 2)
+        )
 
 
 _BY_KIND: dict[str, Callable[[Costs], Iterator[Remedy]]] = {
@@ -170,4 +204,4 @@ _BY_KIND: dict[str, Callable[[Costs], Iterator[Remedy]]] = {
 
 
 def remedies(kind: str, costs: Costs) -> list[Remedy]:
-    return [remedy for remedy in _BY_KIND[kind](costs) if remedy.gain >= _WORTHWHILE]
+    return [remedy for remedy in (*_planning(costs), *_BY_KIND[kind](costs)) if remedy.gain >= _WORTHWHILE]

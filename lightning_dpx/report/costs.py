@@ -8,6 +8,7 @@ from typing import Any
 from lightning_dpx.report.phases import KIND_OF_PHASE, PHASES
 
 COMPUTE = ("forward", "backward", "hvp")
+_SHAPES_VARY = 0.03
 
 
 def steady(report: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -33,6 +34,8 @@ class Costs:
         alone = report.get("uncontended_compute_ms")
         #: What DP's threads lose to each other, mostly over the GIL.
         self.contention = 0.0 if alone is None else max(0.0, self.compute - alone)
+        #: Whether the ranks' batches differ in shape within a step, as padded ones do.
+        self.shapes_vary = report.get("shape_spread", 0) > _SHAPES_VARY
         self._find_straggler()
 
     def _find_straggler(self) -> None:
@@ -71,7 +74,7 @@ class Costs:
         move(self.jitter * share, "straggler", "curvature")
         if self.in_threads:
             move(self.report.get("handover_ms", 0) * share, "overhead", "curvature")
-            move(self.jitter * (1 - share), "straggler", "overhead")
+            move(0 if self.shapes_vary else self.jitter * (1 - share), "straggler", "overhead")
             move(
                 self.contention * (1 - self.phases["hvp"] / self.compute) if self.compute else 0, "compute", "overhead"
             )

@@ -114,7 +114,9 @@ def _check(data: dict[str, Any]) -> None:
     numbers += [*data.get("aside_s", {}).values(), *data.get("communication", {}).values()]
     for key in ("host_phases_ms", "median_ms", "p95_ms"):
         numbers += (data.get(key) or {}).values()
-    numbers += [data.get(key) or 0 for key in ("products_per_step", "peak_memory_bytes", "break_even_batch")]
+    numbers += [
+        data.get(key) or 0 for key in ("products_per_step", "peak_memory_bytes", "break_even_batch", "noise_scale")
+    ]
     verdict = data["verdict"]
     texts = [data["mode"], *data.get("unseen", ())]
     texts += [] if verdict is None else [verdict["kind"], verdict["message"], *verdict["advice"]]

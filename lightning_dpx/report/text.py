@@ -84,6 +84,8 @@ def _details(report: Mapping[str, Any]) -> list[str]:
         )
     if products := report.get("products_per_step"):
         lines.append(f"Hessian-vector products: {number(products)} a step")
+    if noise_scale := report.get("noise_scale"):
+        lines.append(f"Gradient noise scale: {number(noise_scale)} samples")
     if peak := report.get("peak_memory_bytes"):
         lines.append(f"Peak memory: {size(peak)}")
     if asides := [f"{printable(name)} {number(s)} s" for name, s in report.get("aside_s", {}).items() if s]:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from lightning_dpx.compat.trainer import is_interactive
+from lightning_dpx.strategy.alone import Alone
 from lightning_dpx.strategy.ddp.mode import DDP
 from lightning_dpx.strategy.ddp.torch_reducer import TorchDDP
 from lightning_dpx.strategy.dp.mode import DP
@@ -40,7 +41,7 @@ def choose(
         )
     ddp = TorchDDP if options.reducer == "torch" else DDP
     if len(devices) * nodes == 1 and processes == 1:
-        return Choice(Mode, "there is one device")
+        return Choice(Alone if options.micro_batch else Mode, "there is one device")
     if options.mode != "auto":
         return Choice(DP if options.mode == "dp" else ddp, f'you set mode="{options.mode}"')
     if nodes == 1 and processes == 1 and start_method == "popen":

@@ -1,8 +1,10 @@
 """Putting sharded loaders in the place of the user's."""
 
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
@@ -11,6 +13,7 @@ from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.loaders import copy_with, has_state
 from lightning_dpx.compat.modules import local_batch_norms
 from lightning_dpx.data.context import ShardContext
+from lightning_dpx.data.planning import Planning
 from lightning_dpx.data.proxy import LoaderProxy
 from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
 from lightning_dpx.data.source import Source, WholeSource
@@ -30,6 +33,24 @@ class Loaders:
         self._headline: str | None = headline
         #: The global batch of the first training loader, if it has one size.
         self.global_batch: int | None = None
+        #: For training (True) and for evaluation, if an option asks for it.
+        self.planning: dict[bool, Planning] = {}
+        repeatable = torch.are_deterministic_algorithms_enabled()
+        if options.balance and repeatable:
+            raise ValueError(
+                "You set `DPXStrategy(balance=True)` and `Trainer(deterministic=True)`, but shards that follow measured"
+                " times differ from run to run, and so do rounding and dropout. Drop one."
+            )
+        if options.micro_batch or (context.replicas > 1 and (options.lengths is not None or options.balance)):
+            settings = (
+                options.micro_batch,
+                options.lengths,
+                options.balance,
+                context.replicas,
+                context.local,
+                repeatable,
+            )
+            self.planning = {training: Planning(*settings) for training in (True, False)}
 
     def prepare(self, loader: Any, stage: RunningStage, batch: str | None = None) -> Any:
         """What Lightning iterates in place of `loader`. `batch` overrides the strategy's option."""
@@ -40,8 +61,15 @@ class Loaders:
             training=stage == RunningStage.TRAINING,
             predicting=stage == RunningStage.PREDICTING,
             singles=not self._has_local_batch_statistics(training=stage == RunningStage.TRAINING),
+            planning=self.planning.get(stage == RunningStage.TRAINING),
         )
-        alone = self._context.replicas == 1
+        alone = self._context.replicas == 1 and not self.planning
+        if alone and rules.training and self._options.lengths is not None:  # which would be refused on more devices
+            shard(
+                loader,
+                self._context,
+                replace(rules, planning=Planning(None, self._options.lengths, False, 1, range(1), True)),
+            )
         if alone and (whole := WholeSource(loader)).loader is loader and not (rules.training and has_state(loader)):
             self._announce(rules, whole.global_batch)
             return loader
@@ -67,6 +95,12 @@ class Loaders:
             if isinstance(loader, LoaderProxy):
                 loader.follow_edits()
         steps_done = self._resume.begin_pass() if training else 0
+        if self.planning and len(loaders) > 1 and combination != "sequential":
+            raise ValueError(
+                "`micro_batch`, `lengths` and `balance` plan one loader's batches, and a step that takes several"
+                " loaders'"
+                " needs the same share of each. Have one dataset yield the samples side by side, or drop these options."
+            )
         if self._context.replicas > 1 and combination != "sequential":
             shard_in_proportion([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)
 

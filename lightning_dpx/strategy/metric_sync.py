@@ -32,14 +32,14 @@ States = dict[str, Any]
 class ShardValue(NamedTuple):
     """What calling a metric has given on one shard."""
 
-    #: None for a metric that wraps others.
-    states: States | None
+    #: Those of each micro-batch. None for a metric that wraps others.
+    states: list[States] | None
     value: Any
     samples: float
 
 
 #: By `id`: each metric that has been called in this batch, and its states for that call alone.
-_of_batch: dict[int, tuple[Metric, States]] = {}
+_of_batch: dict[int, tuple[Metric, list[States] | None]] = {}
 forget_batch = _of_batch.clear
 
 
@@ -47,7 +47,10 @@ def installed(among_processes: bool) -> AbstractContextManager[Any]:
     def has_other_ranks(metric: Metric) -> bool | None:
         in_forward = inside.inside_forward(metric)
         if in_forward and current.replica and (among_processes or not current.replica.hooks_run_everywhere):
-            _of_batch[id(metric)] = metric, mapped(_states(metric), Tensor, Tensor.detach)
+            _of_batch[id(metric)] = (
+                metric,
+                [mapped(states, Tensor, Tensor.detach)] if (states := _states(metric)) else None,
+            )
         # Among threads, `compute` has the other replicas' updates already, and only `dist_sync_on_step` gathers.
         return None if among_processes else in_forward and _among_threads()
 
@@ -59,7 +62,7 @@ def _states(metric: Metric) -> States:
 
 
 def shard_value(metric: Metric, samples: float) -> ShardValue:
-    return ShardValue(_of_batch.get(id(metric), (None, None))[1] or None, inside.step_value(metric), samples)
+    return ShardValue(_of_batch.get(id(metric), (None, None))[1], inside.step_value(metric), samples)
 
 
 def batch_value(metric: Metric, shards: Sequence[ShardValue]) -> Any:
@@ -67,13 +70,21 @@ def batch_value(metric: Metric, shards: Sequence[ShardValue]) -> Any:
     if all(shard.states for shard in shards) and not inside.gathers_for_itself(metric):
         before = {name: getattr(metric, name) for name in inside.reductions(metric)}
         try:
-            _merge(metric, [shard.states or {} for shard in shards])
+            _merge(metric, [states for shard in shards for states in shard.states or ()])
             return inside.computed_without_sync(metric)
         finally:
             vars(metric).update(before)
     values = [shard.value.detach() for shard in shards if isinstance(shard.value, Tensor)]
     alike = len(values) == len(shards) and len({value.shape for value in values}) == 1
     return reduce_values("mean", values, [shard.samples for shard in shards]) if alike else None
+
+
+def join_calls(metric: Metric, pieces: Sequence[ShardValue]) -> None:
+    """Make it as if the metric had been called once on the whole shard, and not on each of its micro-batches."""
+    if (value := batch_value(metric, pieces)) is not None:
+        inside.set_step_value(metric, value)
+    if all(piece.states for piece in pieces):
+        _of_batch[id(metric)] = metric, [states for piece in pieces for states in piece.states or ()]
 
 
 def _among_threads() -> bool:

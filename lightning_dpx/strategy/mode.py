@@ -57,7 +57,7 @@ def _group_of_step() -> Group:
 
 
 def _note_raw_collective() -> None:
-    if current.replica and current.replica.has_peers:
+    if current.replica and (current.replica.has_peers or current.replica.stepping):
         current.replica.note_raw_collective()
 
 
@@ -147,7 +147,13 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         return self.resume.state()
 
     def settings(self) -> dict[str, Any]:
-        return {"batch": self.options.batch, "compression": self.options.compression}
+        options = self.options
+        planning = {
+            "micro_batch": options.micro_batch,
+            "lengths": options.lengths is not None,
+            "balance": options.balance,
+        }
+        return {"batch": options.batch, "compression": options.compression, **planning}
 
     def known_differences(self) -> list[dict[str, str]]:
         return self.differences.for_report()
@@ -192,6 +198,7 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
             closes_window=window_size == 1 or inside.closes_window(self.trainer),
             reduces_every_batch=self.reduces_every_batch,
             checks_drift=training and drift.is_due(self._training_batches),
+            has_random_shards=self.options.lengths is None,
         )
         for interceptor, samples in zip(interceptors, self._local_samples()):
             interceptor.begin_step(self._step, samples)

@@ -1,6 +1,7 @@
 """`DPXStrategy`'s own options, and what they refuse."""
 
-from dataclasses import dataclass
+from collections.abc import Sized
+from dataclasses import dataclass, fields
 from typing import Any
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -12,6 +13,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "split_iterable": (None, True, False),
     "reducer": ("dpx", "torch"),
     "profile": (True, False),
+    "balance": (True, False),
 }
 
 #: Options of `DistributedDataParallel` that our reducer honours, or has no need of.
@@ -34,6 +36,9 @@ class Options:
     split_iterable: bool | None
     reducer: str
     profile: bool
+    micro_batch: int | str | None
+    lengths: Any
+    balance: bool
     #: What the user passed on to `DistributedDataParallel`, its communication hooks included.
     ddp: dict[str, Any]
 
@@ -45,6 +50,20 @@ class Options:
                 raise ValueError(
                     f"You set `DPXStrategy({shown(name, value)})`. Use {', '.join(fixes[:-1])} or {fixes[-1]}."
                 )
+        if not (self.micro_batch in (None, "auto") or (type(self.micro_batch) is int and self.micro_batch > 0)):
+            raise ValueError(
+                f"You set `DPXStrategy({shown('micro_batch', self.micro_batch)})`. Use the most samples that one call"
+                f" of the"
+                ' step may get, or `micro_batch="auto"`.'
+            )
+        if not (self.lengths is None or callable(self.lengths) or isinstance(self.lengths, Sized)) or isinstance(
+            self.lengths, str
+        ):
+            raise ValueError(
+                f"You set `DPXStrategy(lengths=...)` to a {type(self.lengths).__name__}. Give a sequence with each"
+                f" training"
+                " sample's length, or a function from a dataset to such a sequence."
+            )
         cap = self.ddp.get("bucket_cap_mb", 1)
         if isinstance(cap, bool) or not isinstance(cap, int | float) or not cap > 0:
             raise ValueError(f"You set `DPXStrategy({shown('bucket_cap_mb', cap)})`. Use a positive number.")
@@ -59,6 +78,7 @@ class Options:
             (("mode", "dp"), ("compression", self.compression or ""), "DP sends nothing over a network"),
             (("reducer", "torch"), ("second_order", True), "torch's reducer sums first derivatives only"),
             (("reducer", "torch"), ("compression", self.compression or ""), "that reducer takes `ddp_comm_hook`"),
+            (("reducer", "torch"), ("micro_batch", self.micro_batch or ""), "that reducer takes one pass for a batch"),
             (("second_order", True), ("compression", self.compression or ""), "compression has no derivative"),
         ):
             if all(getattr(self, name) == value for name, value in (first, second)):
@@ -66,7 +86,7 @@ class Options:
 
     @staticmethod
     def names() -> list[str]:
-        return list(_CHOICES)
+        return [field.name for field in fields(Options) if field.name != "ddp"]
 
     @property
     def bucket_cap_bytes(self) -> float:

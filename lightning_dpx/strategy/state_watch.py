@@ -25,6 +25,7 @@ class Value(NamedTuple):
     #: Whether it is known to build on its earlier value, and whether it has grown by the shard's size.
     is_kept_up: bool
     counts_samples: bool
+    is_edited_buffer: bool
 
 
 Written = dict[str, Value]
@@ -49,7 +50,8 @@ def written_since(before: Snapshot, module: nn.Module, samples: int, training: b
     written = {}
     for name, (value, edits, is_buffer) in snapshot(module).items():
         old, old_edits, _ = before.get(name, (None, 0, False))
-        if old is None or (old is value and edits == old_edits and not (is_buffer and training)):
+        edited = old is not value or edits != old_edits
+        if old is None or not (edited or (is_buffer and training)):
             continue
         tensor = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else torch.float64)
         if tensor.layout == torch.strided and not (tensor.requires_grad and not is_buffer) and not tensor.is_meta:
@@ -57,7 +59,9 @@ def written_since(before: Snapshot, module: nn.Module, samples: int, training: b
                 [tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()]
             )
             counts_samples = type(value) is type(old) is int and value - old == samples > 1
-            written[name] = Value(tuple(tensor.shape), sums, tolerance, is_buffer or old is value, counts_samples)
+            written[name] = Value(
+                tuple(tensor.shape), sums, tolerance, is_buffer or old is value, counts_samples, is_buffer and edited
+            )
     return written
 
 
@@ -76,6 +80,13 @@ def compare(differences: Differences, module: nn.Module, replicas: Sequence[Writ
                 " from `lightning_dpx.gather(...)`, or count with `self.log` or a metric."
             )
             differences.note("state", message, about=name)
+
+
+def note_repeated_edits(differences: Differences, written: Written) -> None:
+    """After a step that has run as several micro-batches."""
+    for name in (name for name, value in written.items() if value.is_edited_buffer):
+        message = f"The step updates `self.{name}` once for each micro-batch. Update it in `on_before_optimizer_step`."
+        differences.note("state", message, about=name)
 
 
 def _builds_on_itself(cls: type, attribute: str) -> bool:

@@ -51,6 +51,11 @@ class DPXStrategy(BaseStrategy):
             None is as False, but raises if the ranks turn out to read the same stream.
         reducer: "torch" runs DDP through `DistributedDataParallel`, and takes all of its options.
         profile: Whether to add a `PhaseMonitor` if the Trainer has none.
+        micro_batch: The most samples in one call of a step. A shard then takes several calls, and is still one batch to
+            Lightning. "auto" cuts when a device runs out of memory, and with `lengths` where that saves time.
+        lengths: Each training sample's length, or a function from any dataset to its samples' lengths. Each global
+        batch is then shared out by length, which saves padding. balance: Whether faster devices take more of each
+        global batch.
 
     The other arguments are those of `DDPStrategy`.
     """
@@ -68,6 +73,9 @@ class DPXStrategy(BaseStrategy):
         reducer: Literal["dpx", "torch"] = "dpx",
         profile: bool = True,
         *,
+        micro_batch: int | Literal["auto"] | None = None,
+        lengths: Any = None,
+        balance: bool = False,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
@@ -87,7 +95,18 @@ class DPXStrategy(BaseStrategy):
         ):
             raise TypeError(f"`DPXStrategy` has no option `{name}`. Its own are: {', '.join(Options.names())}.")
         self.options = Options(
-            mode, batch, loss_reduction, second_order, compression, split_iterable, reducer, profile, ddp
+            mode,
+            batch,
+            loss_reduction,
+            second_order,
+            compression,
+            split_iterable,
+            reducer,
+            profile,
+            micro_batch,
+            lengths,
+            balance,
+            ddp,
         )
         #: Runs the current `fit`, `validate`, `test` or `predict`.
         self.runner: Mode | None = None

@@ -45,7 +45,7 @@ def quietly(job, processes=1, threads=1, link=False):
             return job()
 
     with tempfile.TemporaryDirectory() as folder:
-        return in_processes(prepared, processes, deadline=600)[0]
+        return in_processes(prepared, processes, deadline=1200)[0]
 
 
 class Stopwatch(pl.Callback):

@@ -47,6 +47,9 @@ class Features:
     loss_scaling: bool = feature(False, 0.1, True)
     callback: str | None = feature(None, 0.3, "early_stopping", "averaging", "pruning", "stop")
     bucket_cap_mb: float | None = feature(None, 0.2, 0.0005)
+    micro_batch: int | str | None = feature(None, 0.3, 1, 2, 3, "auto")
+    lengths: bool = feature(False, 0.25, True)
+    balance: bool = feature(False, 0.2, True)
     flow: str = feature("fit", 0.6, "fit_twice", "resume", "test_and_predict", "validate_first")
 
     def __repr__(self):
@@ -65,6 +68,10 @@ CONFLICTS = [
     (lambda f: f.optimization != "automatic" and f.scheduler == "plateau", "scheduler"),
     (lambda f: f.loss == "tokens", "accumulate"),  # plain Lightning cannot weigh a whole window
     (lambda f: f.loss == "tokens" and f.optimization == "two_optimizers", "optimization"),
+    (lambda f: f.optimization != "automatic" or f.norm == "batch" or f.buffer or f.metric == "running", "micro_batch"),
+    (lambda f: f.loss in ("contrast", "tokens", "two_means"), "micro_batch"),
+    (lambda f: f.dataset == "damaged", "micro_batch lengths balance"),
+    (lambda f: f.dataset == "stream", "lengths"),
     (lambda f: f.embedding == "sparse", "clip gradient_hook loss_scaling"),
     (lambda f: f.callback == "pruning" and f.buffer == "teacher", "buffer"),  # it would read a stale, pruned copy
     (lambda f: not f.validation_loaders, "validate_every"),

@@ -44,6 +44,9 @@ def trainer_for(f, on, *more_callbacks, **changes):
         "loss_reduction": "sum" if f.loss == "sum" else "auto",
         "split_iterable": True,
         "bucket_cap_mb": f.bucket_cap_mb,
+        "micro_batch": f.micro_batch,
+        "lengths": (lambda dataset: [1 + k * k % 300 for k in range(len(dataset))]) if f.lengths else None,
+        "balance": f.balance,
     }
     options = {
         "max_epochs": f.epochs,

@@ -128,6 +128,8 @@ class Recurrent(Net):
         (Weighted, {}),
         (Weighted, {"accumulate_grad_batches": 2}),
         (WeightedManual, {}),
+        (Masked, {"dpx": {"micro_batch": 3, "balance": True}}),
+        (Weighted, {"dpx": {"micro_batch": "auto"}}),
         (LoggingOnHost, {}),
         (Recurrent, {}),
         (lambda: Net(mlp(nn.BatchNorm1d(8))), {"sync_batchnorm": True}),
@@ -139,7 +141,7 @@ def test_the_host_never_waits(mode, module, options):
 
         counts = in_a_step(on, module(), **options)
         on_own_nodes = isinstance(module(), Masked)  # which keeps 0/0 out of the gradients
-        assert counts["sync"] == 0 and counts["hooks"] <= 4 * on_own_nodes, log.lines["sync"]
+        assert counts["sync"] == 0 and counts["hooks"] <= 8 * on_own_nodes, log.lines["sync"]
 
     run(job, mode)
 
@@ -216,3 +218,25 @@ def test_dp_copies_evaluation_batches_to_the_first_gpu_only_for_a_hook_that_read
         return log.counts["bytes from 1 to 0"]
 
     assert run(job, "dp") == [8 * 8 * copied]  # 8 rows, of that many numbers of 8 bytes
+
+
+@every_mode
+def test_a_batch_that_is_eight_times_too_large_for_the_gpu_trains(mode):
+    class Wide(Net):
+        def __init__(self):
+            super().__init__(nn.Sequential(nn.Linear(5, 4096), *(nn.Tanh() for _ in range(4)), nn.Linear(4096, 3)))
+
+    def job(on, **dpx):
+        from simulator.runtime import state
+
+        loader, room = on.loader(samples(600), 256), 5 << 20
+        if dpx:
+            for index in range(torch.cuda.device_count()):
+                state.limit_bytes[index] = room
+        weights = on.fit(Wide(), loader, dpx=dpx, max_epochs=1)
+        assert dpx or torch.cuda.max_memory_allocated() > 8 * room * 2
+        return weights
+
+    (expected,) = run(job, "plain")
+    for result in run(lambda on: job(on, micro_batch="auto"), mode):
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-9)

@@ -29,7 +29,11 @@ def test_ranks_that_are_slow_in_turn_are_told_from_one_slow_rank():
     verdict = recorded(
         {"forward": [10, 70], "communication": [61, 1]}, {"forward": [70, 10], "communication": [1, 61]}
     ).verdict
-    assert verdict.kind == "straggler" and "whichever rank" in verdict.message and "similar length" in verdict.advice[0]
+    assert (
+        verdict.kind == "straggler"
+        and "whichever rank" in verdict.message
+        and "one rank in one step" in verdict.advice[0]
+    )
 
 
 def test_a_healthy_run_is_told_so_and_a_short_one_nothing():

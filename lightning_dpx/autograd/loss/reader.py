@@ -41,6 +41,9 @@ _FLAWS = {
     " replicas.{_SUM_ADVICE}",
     "columns": "The loss takes a mean for each column of the batch, and the columns' counts differ. Compute it from"
     " `lightning_dpx.gather` of the outputs and masks, or take one mean over all that is counted.",
+    "proportions": "The loss has terms with unrelated divisors, and micro-batches can be weighed by only one of them."
+    " Drop"
+    " `micro_batch`, or divide all terms by the same count.",
     "unmatched": "The replicas' losses had different terms in one batch, so they were weighed by samples and not by"
     " their"
     " own counts. Have every shard compute the same terms, even with nothing to count, or call `loss_weight`.",
@@ -69,6 +72,7 @@ class LossReader:
         self._harmless: set[tuple[Any, ...]] = set()
         #: For each place among a loss's parts, its latest divisor and how often in a row it has had that.
         self._runs: dict[int, tuple[float, int]] = {}
+        self._proportions: dict[tuple[str, ...], list[float]] = {}
         self.begin_step(0)
 
     def begin_step(self, samples: int) -> None:
@@ -84,6 +88,11 @@ class LossReader:
         value = value.detach().reshape(()) if value.dim() else value.detach()
         loss = self._read[node] = Loss(self._parts(self._finder.terms(node, value), communicated), value)
         return loss
+
+    def assume(self, value: Tensor, loss: Loss) -> None:
+        """For a tensor whose parts are known without reading its graph."""
+        assert value.grad_fn is not None
+        self._read[value.grad_fn] = loss
 
     def announce(self, loss: Tensor, scalings: int) -> None:
         """Say that this is the user's loss, which Lightning will scale this many times before its backward pass."""
@@ -150,6 +159,8 @@ class LossReader:
     def audit(self, loss: Loss, communicated: bool, may_wait: bool) -> None:
         """For a loss that is about to be differentiated. Unless it `may_wait`, nothing is read from a GPU."""
         for place, part in enumerate(loss.parts):
+            if not part.terms:
+                continue
             if part.name == BY_SAMPLES:
                 for term in part.terms:
                     if (counts := term.column_counts) is not None and term.oddity == "opaque":
@@ -184,6 +195,16 @@ class LossReader:
                 self.flaws[flaw] = _FLAWS[flaw]
             else:
                 self._harmless.add(key)
+
+    def compare_proportions(self, pieces: Sequence[tuple[tuple[str, ...], list[Any]]], may_wait: bool) -> None:
+        """Of the divisors of micro-batches' losses, which have to be the same throughout."""
+        for names, proportions in pieces:
+            if may_wait or not any(isinstance(x, Tensor) for x in proportions):
+                own = list(map(float, proportions))
+                if not all(
+                    math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, self._proportions.setdefault(names, own))
+                ):
+                    self.flaws["proportions"] = _FLAWS["proportions"]
 
     def note_unmatched(self, outlines: Sequence[Outline | None], samples: Sequence[int]) -> None:
         """After a pass that has gone by samples, because the replicas' losses had different parts."""

@@ -1,6 +1,7 @@
 """What DDP's ranks tell each other once in a step, along with the gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -24,6 +25,8 @@ class StepHeader(NamedTuple):
     buffers: tuple[list[int], int] | None
     #: Of the random state that all ranks should share.
     rng_checksum: int
+    #: Its measured times and any shortage of memory, if batches are planned.
+    news: list[Any]
     sigterm: bool = False
     requeue: bool = False
     should_stop: bool = False
@@ -45,12 +48,15 @@ class Headers:
         buffers: Buffers,
         rng: RNGStates,
         stopping: Stopping,
+        news: Callable[[], list[Any]],
+        act_on_news: Callable[[list[Any]], None],
     ) -> None:
         self._trainer, self._world, self._logs = trainer, world, logs
         self._buffers, self._rng, self._stopping = buffers, rng, stopping
+        self._news, self._act_on_news = news, act_on_news
         self._flags: dict[str, bool] = {}
         #: The latest headers' flags, each true if any rank's was.
-        self.agreed = StepHeader([], None, 0)
+        self.agreed = StepHeader([], None, 0, [])
         #: Whether the latest headers held logged values.
         self.had_logs = False
 
@@ -69,14 +75,16 @@ class Headers:
             logs=self._logs.pack(),
             buffers=self._buffers.changes() if training else None,
             rng_checksum=self._rng.shared_checksum(),
+            news=self._news(),
             should_stop=self._stopping.wanted,
             validation_is_due=training and inside.validation_time_has_come(self._trainer),
             **self._flags,
         )
 
     def unpack(self, headers: Sequence[StepHeader], loss_weights: Sequence[Number]) -> None:
-        logs, buffers, checksums, *flags = zip(*headers)
-        self.agreed = StepHeader([], None, 0, *map(any, flags))
+        logs, buffers, checksums, news, *flags = zip(*headers)
+        self.agreed = StepHeader([], None, 0, [], *map(any, flags))
+        self._act_on_news(list(chain(*news)))
         self.had_logs = self._logs.unpack(inside.active_results(self._trainer), logs, loss_weights)
         if self._trainer.training:
             self._buffers.note_changes(buffers)

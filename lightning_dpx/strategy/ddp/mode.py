@@ -36,13 +36,16 @@ from lightning_dpx.strategy.ddp.header import Headers
 from lightning_dpx.strategy.ddp.logs import ProcessLogReducer
 from lightning_dpx.strategy.ddp.stopping import Stopping
 from lightning_dpx.strategy.ddp.watchdog import Watchdog
+from lightning_dpx.strategy.micro_batcher import loss_of
 from lightning_dpx.strategy.mode import Closure
-from lightning_dpx.strategy.replicated import Replicated, loss_of, with_value
+from lightning_dpx.strategy.replicated import Replicated, with_value
 
 T = TypeVar("T")
 
 # Evaluation has no gradients for headers to ride with, so the ranks exchange them this often to learn of SIGTERM.
 _HEADERS_EVERY = 16
+# And this often if they have to learn each other's speeds.
+_MEASURED_EVERY = 4
 
 
 class DDP(Replicated):
@@ -66,7 +69,9 @@ class DDP(Replicated):
         self._compressor = COMPRESSORS[self.options.compression](world) if self.options.compression else None
         self._buffers = Buffers(self.module, world, on_host=self.device.type == "cpu" and self.fitting)
         self._stopping = Stopping(self.trainer, world, store)
-        self._headers = Headers(self.trainer, world, self.logs, self._buffers, self.rng, self._stopping)
+        self._headers = Headers(
+            self.trainer, world, self.logs, self._buffers, self.rng, self._stopping, self._news, self._act_on_news
+        )
         self._watchdog = Watchdog(world, store, self._stopping.post_progress)
         self.cleanup.callback(self._leave_group)
         #: Undoes what holds for one batch only.
@@ -211,7 +216,7 @@ class DDP(Replicated):
             counts = self.world.all_gather_checked("the next batch", 0 if empty else counts[self.world.rank])
         else:
             self._sat_out |= empty
-        return Shards(counts, [] if empty else shards.batches, shards.indices)
+        return Shards(counts, [], shards.indices) if empty else shards.with_counts(counts)
 
     def _anyone(self, flag: bool) -> bool:
         return any(self.world.all_gather_checked("a batch of unequal shards", flag))
@@ -262,6 +267,7 @@ class DDP(Replicated):
 
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and not self.replica.stepping:
+            super().transferred(batch)
             self.rng.switch(own=False)
 
     def settle_batch(self) -> None:
@@ -270,7 +276,10 @@ class DDP(Replicated):
             ranks, self._written = self.world.all_gather_checked("the end of a batch", self._written), None
             self._note_differences([written for written in ranks if written is not None])
         if not self.trainer.training:
-            if self._evaluation_logs or self._evaluated % _HEADERS_EVERY == 0:
+            if (
+                self._evaluation_logs
+                or self._evaluated % (_MEASURED_EVERY if self.options.balance else _HEADERS_EVERY) == 0
+            ):
                 headers.exchange("the end of a batch", self.replica)
                 self._evaluation_logs |= headers.had_logs
             self.logs.drop_unsent()
@@ -321,21 +330,18 @@ class DDP(Replicated):
         group = self.replica.group
         assert isinstance(group, ProcessGroup)
         before = group.log.count
-        self.batch.outputs.append(super().step(name, args, kwargs))
+        output = super().step(name, args, kwargs)
         self._in_step.close()
         if before != group.log.count or self._stage in self._communicating:
             self._headers.set(evaluation_communicates=True)
-        return self.batch.outputs[0]
+        return output
 
     def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = state_watch.snapshot(self.module) if self._inspecting and self.replica.samples else None
-        output = self._call_module(name, args, kwargs)
+        output = super()._call_step(name, args, kwargs)
         if before is not None:
             self._written = state_watch.written_since(before, self.module, self.replica.samples, self._step.training)
         return output
-
-    def _call_module(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super()._call_step(name, args, kwargs)
 
     def _end_step(self, output: Any) -> None:
         self._note_raw_collectives()
@@ -419,6 +425,7 @@ class DDP(Replicated):
         self._buffers.after_training(share=self.options.ddp.get("broadcast_buffers", True))
 
     def begin_evaluation(self) -> None:
+        super().begin_evaluation()
         self._evaluated = 0
         self.logs.begin_epoch(training=False)
         self._buffers.before_evaluation()
@@ -426,6 +433,8 @@ class DDP(Replicated):
     def end_evaluation(self) -> None:
         self.rng.switch(own=False)
         self.world.locate()
+        if self.loaders.planning:
+            self._headers.exchange("the end of an evaluation", self.replica)
         self._headers.clear("validation_is_due")
         if any(self.world.all_gather_checked("the end of an evaluation", self._sat_out)):
             forget_computed(self._metrics())

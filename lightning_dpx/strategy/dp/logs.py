@@ -1,7 +1,6 @@
 """Logged values in DP."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from itertools import chain, count
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from lightning_dpx.autograd.loss.shares import global_value
 from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.autograd.weights import reduce_values
-from lightning_dpx.compat.patches import assigned
 from lightning_dpx.compat.results import Entry, LogReducer, Results
 
 
@@ -20,14 +18,9 @@ class ThreadLogReducer(LogReducer):
     def __init__(self) -> None:
         #: Each replica's calls of `self.log`, by their hook, their key and how often that key had come up before.
         self._calls: list[dict[tuple[str, str, int], tuple[Results, Entry]]] = []
-        self._vet: Callable[[Entry], None] | None = None
 
     def begin_step(self, replicas: int) -> None:
         self._calls = [{} for _ in range(replicas)]
-
-    def vetted_by(self, vet: Callable[[Entry], None]) -> AbstractContextManager[None]:
-        """`vet` raises if a hook must not log the entry."""
-        return assigned(self, "_vet", vet)
 
     def log(self, results: Results, entry: Entry) -> None:
         replica = current.replica
@@ -36,9 +29,7 @@ class ThreadLogReducer(LogReducer):
             name = next(name for repeat in count() if (name := (entry.hook, entry.name, repeat)) not in own)
             own[name] = results, entry.weighed(replica.samples)
             return
-        if self._vet:
-            self._vet(entry)
-        results.store(entry.weighed(self.samples))
+        super().log(results, entry)
 
     def end_step(self, module: torch.nn.Module, replicas: Sequence[Replica]) -> None:
         ranks, self._calls = self._calls, []

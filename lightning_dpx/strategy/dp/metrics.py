@@ -57,6 +57,10 @@ class MetricReplay:
         for recording in self._recordings:
             recording.watch_new_metrics()
 
+    def forget(self, rank: int) -> None:
+        """What a copy's step has done so far, because it will be run again."""
+        self._recordings[rank - 1].calls = []
+
     def during_step(self) -> ExitStack:
         """Have `compute` on the user's metrics wait for the copies' updates."""
         return self._interceptor.watching(self._recordings[0].originals.values())

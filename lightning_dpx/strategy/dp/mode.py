@@ -1,9 +1,9 @@
 """A DP run."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -22,12 +22,13 @@ from lightning_dpx.distributed import drift
 from lightning_dpx.nested import mapped, moved
 from lightning_dpx.profiler.timeline import Timeline, phase
 from lightning_dpx.strategy import state_watch
-from lightning_dpx.strategy.dp import hook_guard
+from lightning_dpx.strategy.dp import gradient_guard
 from lightning_dpx.strategy.dp.logs import ThreadLogReducer
 from lightning_dpx.strategy.dp.optimizer import OptimizerDriver
 from lightning_dpx.strategy.dp.replicas import Replicas
+from lightning_dpx.strategy.micro_batcher import MicroBatcher, loss_of
 from lightning_dpx.strategy.mode import Closure
-from lightning_dpx.strategy.replicated import Replicated, loss_of, with_value
+from lightning_dpx.strategy.replicated import Replicated, with_value
 
 T = TypeVar("T")
 
@@ -43,7 +44,6 @@ class DP(Replicated):
     def open(self) -> None:
         self.devices, self.logs = list(self.strategy.parallel_devices or ()), ThreadLogReducer()
         self._replicas: Replicas | None = None
-        self._batch_watch: hook_guard.BatchWatch | None = None
         #: Each replica's loss, and the global one that Lightning got in their place.
         self._losses: list[Tensor | None] = []
         self._returned_loss: Tensor | None = None
@@ -61,28 +61,11 @@ class DP(Replicated):
     def start(self) -> None:
         super().start()
         enter, has_hook = self.cleanup.enter_context, partial(inside.has_hook, self.trainer)
-        enter(
-            inside.counting_all_shards(
-                self.trainer, lambda: None if self.batch.shard_in_hook else self.batch.shards[1:]
-            )
-        )
-        names = (*hook_guard.HOOKS, *hook_guard.BATCH_HOOKS, "optimizer_step") if self.fitting else ()
-        self._hooks = set(filter(has_hook, names))
-        if hooks := self._hooks.intersection(hook_guard.HOOKS):
-            enter(inside.around_hooks(hooks, lambda hook, _: hook_guard.watching(self.interceptor, hook)))
-        for hook, arguments in hook_guard.BATCH_HOOKS.items():
-            if hook in self._hooks and any(inside.hook_reads(self.trainer, hook, k) for k in range(arguments)):
-                enter(inside.around_hooks([hook], self._watching_logs))
+        self._hooks = set(filter(has_hook, (*gradient_guard.HOOKS, "optimizer_step") if self.fitting else ()))
+        if hooks := self._hooks.intersection(gradient_guard.HOOKS):
+            enter(inside.around_hooks(hooks, lambda hook, _: gradient_guard.watching(self.interceptor, hook)))
         if "optimizer_step" in self._hooks:
             enter(inside.around_hooks(["optimizer_step"], lambda *_: self._optimizer.alone(self.batch.counts)))
-
-    @contextmanager
-    def _watching_logs(self, hook: str, arguments: tuple[Any, ...]) -> Iterator[None]:
-        if len(self.batch.shards) < 2:
-            yield
-            return
-        with hook_guard.ShardTracker(hook, arguments) as tracker, self.logs.vetted_by(tracker.vet):
-            yield
 
     @property
     def replicas(self) -> Replicas:
@@ -140,7 +123,18 @@ class DP(Replicated):
     def _local_replicas(self) -> Sequence[Replica]:
         return [each.replica for each in self._replicas.interceptors] if self._replicas else []
 
+    def _new_batcher(self, position: int) -> MicroBatcher:
+        replicas = self.replicas
+        on_redo = partial(replicas.metrics.forget, position) if position else lambda: None
+        return MicroBatcher(
+            self.trainer, replicas.modules[position], replicas.interceptors[position], position, on_redo
+        )
+
+    def settle_batch(self) -> None:
+        self._act_on_news(self._news())
+
     def begin_evaluation(self) -> None:
+        super().begin_evaluation()
         stage = "predict" if self.trainer.predicting else "test" if self.trainer.testing else "validation"
         start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
         self._versions, self._hooks_may_edit = None, any(inside.has_hook(self.trainer, hook) for hook in (start, end))
@@ -154,7 +148,7 @@ class DP(Replicated):
         return shards
 
     def end_batch(self) -> None:
-        self._batch_watch, self._losses, self._returned_loss = None, [], None
+        self._losses, self._returned_loss = [], None
         super().end_batch()
 
     def _scatter(self, dataloader_idx: int) -> None:
@@ -166,6 +160,8 @@ class DP(Replicated):
             for rank, copy in enumerate(replicas.copies[: len(shards) - 1], 1):
                 with copy.running():
                     shards[rank] = inside.transfer(self.trainer, copy.module, shards[rank], dataloader_idx)
+                    if not self.trainer.training:
+                        self._transfer_pieces(rank, copy.module)
             if hooked:
                 replicas.collect(self._active)
         self._scattered = True
@@ -173,17 +169,16 @@ class DP(Replicated):
     def transferred(self, batch: Any) -> None:
         if self.trainer.training and self.batch.shards and not self._scattered:
             self._scatter(0)
-            self._batch_watch = hook_guard.BatchWatch(batch) if "on_train_batch_start" in self._hooks else None
+            super().transferred(batch)
 
-    def on_train_batch_start(self, batch: Any) -> None:
-        if self._batch_watch:
-            self._batch_watch.require_unchanged(batch)
-
-    def shards_for_hooks(self, first: Any, dataloader_idx: int) -> list[Any]:
+    def transfer_rest(self, first: Any, dataloader_idx: int) -> None:
+        super().transfer_rest(first, dataloader_idx)
         self._scatter(dataloader_idx)
         if self._start_reads_batch:  # the hooks run on the user's module, and may edit what they get
             self.batch.shards[1:] = map(self._to_root_device, self.batch.shards[1:])
-        return [first, *self.batch.shards[1:]]
+            for shard, pieces in zip(self.batch.shards[1:], (self.batch.pieces or ())[1:]):
+                for k, piece in enumerate(pieces.pieces):
+                    piece.batch = self._to_root_device(piece.batch) if k else shard
 
     def for_end_hooks(self, shard: T) -> T:
         return self._to_root_device(shard) if self._end_reads_batch else shard
@@ -244,32 +239,32 @@ class DP(Replicated):
             if self.replica.called_stand_in:
                 self._communicating.add(self._stage)
             with phase["gather"]:
+                outputs = list(chain(*outputs))
                 if step.training:
                     return self._merged(outputs)
                 self.batch.outputs.extend(self._to_root_device(outputs) if self._end_reads_outputs else outputs)
                 return outputs[0]
 
-    def _step_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> Any:
+    def _step_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> list[Any]:
         module, interceptor, training = (
             self.replicas.modules[rank],
             self.replicas.interceptors[rank],
             self._step.training,
         )
-        if rank:
-            shard = self.batch.shards[rank]
-            args = (
-                moved(shard, self.device, self.devices[rank]) if self._start_reads_batch and not training else shard,
-                *args[1:],
-            )
-        if name == "predict_step" and len(args) > 1:
-            args = (args[0], args[1] + rank, *args[2:])
-        with phase["forward" if training else "validation"], self._precision(name), inside.running_as(module, name):
-            output = getattr(module, name)(*args, **kwargs)
-        self._announce(interceptor.replica, loss_of(output), scalings=1)
+
+        def call(args: tuple[Any, ...]) -> Any:
+            if rank and self._start_reads_batch and not training:
+                args = (moved(args[0], self.device, self.devices[rank]), *args[1:])
+            with self._precision(name):
+                return getattr(module, name)(*args, **kwargs)
+
+        with phase["forward" if training else "validation"], inside.running_as(module, name):
+            outputs = self._run_shard(rank, name, (self.batch.shards[rank], *args[1:]) if rank else args, call)
+        self._announce(interceptor.replica, loss_of(outputs[0]), scalings=1)
         interceptor.require_same_outcome()
         if self._step.checks_drift:
             drift.check(interceptor.group, interceptor.parameters, "weights")
-        return output
+        return outputs
 
     def _merged(self, outputs: list[Any]) -> Any:
         """The first replica's output, with the global loss in place of its own."""
