@@ -35,7 +35,7 @@ LOADED_TWICE = tuple(
             "strategy",
             "trainer",
         ],
-        "profiler.": ["monitor", "phase_profiler", "run"],
+        "profiler.": ["destination", "monitor", "phase_profiler", "run", "timed_run"],
     }.items()
     for name in names
 )

@@ -13,6 +13,15 @@ from harness import free_port
 from playwright.sync_api import sync_playwright
 
 
+class Server(str):
+    """Its address."""
+
+    def __new__(cls, url, stop):
+        server = super().__new__(cls, url)
+        server.stop = stop
+        return server
+
+
 @contextmanager
 def tensorboard(logdir, *flags):
     url = f"http://127.0.0.1:{(port := free_port())}"
@@ -20,7 +29,7 @@ def tensorboard(logdir, *flags):
         sys.executable,
         "-m",
         "tensorboard.main",
-        f"--logdir={logdir}",
+        *([f"--logdir={logdir}"] if logdir else []),
         f"--port={port}",
         "--host=127.0.0.1",
         *flags,
@@ -32,14 +41,14 @@ def tensorboard(logdir, *flags):
                 break
             assert server.poll() is None, "TensorBoard did not start."
             time.sleep(0.1)
-        yield url
+        yield Server(url, server.terminate)
     finally:
         server.terminate()
         server.wait()
 
 
 @contextmanager
-def dpx_tab(url, theme="light", size=(1400, 1000)):
+def dpx_tab(url, theme="light", size=(1400, 1000), may_fail=False):
     """The page and the tab's frame. Any console error or request to another host fails."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium and not os.environ.get("CI"):
@@ -56,4 +65,4 @@ def dpx_tab(url, theme="light", size=(1400, 1000)):
         tab.locator("#verdict").wait_for()
         yield page, tab
         browser.close()
-    assert not problems, problems
+    assert may_fail or not problems, problems

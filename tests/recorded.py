@@ -25,8 +25,16 @@ def recorded(*ranks, mode="ddp", steps=105, sent=0, products=0, settings=(), **m
         for name, ms in phases.items():
             row[:, NAMES.index(name)] = np.resize(ms, steps) / 1000
         row[:, [r.SAMPLES, r.BYTES, r.PRODUCTS]] = 32, sent, products
+        row[:, r.STEP] = range(steps)
     summary = Summary(list(range(len(ranks))), mode == "dp", True)
-    summary.add(rows)
-    report = {"format": 1, "mode": mode, "devices": len(ranks), **summary.figures(device_clock=False)}
+    for start in range(0, steps, 50):
+        summary.add(rows[:, start : start + 50])
+    report = {
+        "format": 1,
+        "mode": mode,
+        "devices": len(ranks),
+        "status": "finished",
+        **summary.figures(device_clock=False),
+    }
     report.update(settings=SETTINGS | dict(settings), **more)
     return Report(report, **diagnose(report))

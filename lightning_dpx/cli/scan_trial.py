@@ -14,7 +14,7 @@ from lightning_dpx.profiler.summary import WARMUP_STEPS
 from lightning_dpx.report.costs import steady
 
 # A trial measures as many steps as fit in this time, within these bounds.
-_SECONDS, _STEPS = 5.0, (12, 60)
+_SECONDS, _STEPS = 3.0, (12, 60)
 
 
 class Trial(Base):

@@ -255,6 +255,13 @@ def logged_step(trainer: pl.Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def step_in_progress(trainer: pl.Trainer) -> float:
+    """The step at which the loggers get this batch's values, and the part of its accumulation window that came
+    before."""
+    loop, window_size = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+    return loop._batches_that_stepped + (loop.batch_idx % window_size / window_size if window_size > 1 else 0)
+
+
 def unprofiled_methods(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
     """The methods, by phase, in which Lightning spends time without telling its profiler."""
     epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector

@@ -8,7 +8,10 @@ from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug.wrappers import Request, Response
 
+from lightning_dpx.compat.tensorboard import log_directories
 from lightning_dpx.dashboard import runs
+from lightning_dpx.report import text
+from lightning_dpx.report.scaling import DOUBT
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -20,10 +23,9 @@ class DPXPlugin(TBPlugin):
     plugin_name = "dpx"
 
     def __init__(self, context: TBContext) -> None:
-        self._roots = {"": context.logdir or ""}
-        if spec := getattr(context.flags, "logdir_spec", ""):
-            parts = (part.partition(":") for part in spec.split(","))
-            self._roots = {name: path or name for name, _, path in parts}
+        self._roots = log_directories(context)
+        #: As of the latest listing.
+        self._found: dict[str, runs.Run] = {}
 
     def is_active(self) -> bool:
         return True  # with no runs, the tab says how to get some
@@ -40,8 +42,20 @@ class DPXPlugin(TBPlugin):
         return Respond(request, path.read_bytes(), _TYPES[path.suffix])
 
     def _runs(self, request: Request) -> Response:
-        return Respond(request, runs.summaries(self._roots), "application/json")
+        try:
+            self._found = runs.find(self._roots)
+        except Exception as error:  # each remote file system has errors of its own
+            return Respond(request, {"error": f"The log directory cannot be read: {error}"}, "application/json")
+        return Respond(request, {"runs": runs.summaries(self._found)}, "application/json")
+
+    def _load(self, key: str) -> dict[str, Any]:
+        run = self._found.get(key) or runs.find(self._roots).get(key)
+        return runs.load(run) if run else {"error": "This run is gone."}
 
     def _run(self, request: Request) -> Response:
-        path = runs.find(self._roots).get(request.args.get("name", ""))
-        return Respond(request, runs.load(path) if path else {"error": "This run is gone."}, "application/json")
+        """With `beside`, also what has changed from that run to this one."""
+        run = self._load(request.args.get("id", ""))
+        if "report" in run and (other := "beside" in request.args and self._load(request.args["beside"]).get("report")):
+            a, b = other, run["report"]
+            run["beside"] = {"phases_ms": a["phases_ms"], "changes": text.changes(a, b), "remarks": text.remarks(a, b)}
+        return Respond(request, {**run, "doubt": DOUBT}, "application/json")

@@ -106,6 +106,8 @@ class ReplicaThreads:
     def time_with(self, timelines: Sequence[Timeline]) -> None:
         """Give one to each rank from 1 on."""
         self._timelines = dict(enumerate(timelines, 1))
+        for timeline, thread in zip(timelines, self._threads):
+            timeline.thread = thread.ident or 0
 
     def notify(self) -> None:
         """Let ranks go on whose wait the caller has just ended."""

@@ -21,7 +21,7 @@ from lightning_dpx.report.phases import PHASES
 #: A row holds the seconds of each of `NAMES`, the same on the host's clock, and then these.
 HOST = len(NAMES)
 SAMPLES, BYTES, HIDDEN, PRODUCTS, STARVED, SOLO, HANDOVER = range(2 * HOST, 2 * HOST + 7)
-ELEMENTS, OWN_NORM, TOTAL_NORM, BATCHES = range(HANDOVER + 1, HANDOVER + 5)
+STEP, ELEMENTS, OWN_NORM, TOTAL_NORM, BATCHES = range(HANDOVER + 1, HANDOVER + 6)
 WIDTH = BATCHES + 1
 IN_STEP = len(PHASES)
 COMPUTE = [FORWARD, BACKWARD, HVP]
@@ -34,8 +34,8 @@ def to_rows(timings: Sequence[Timing]) -> np.ndarray:
         if host_spans is not spans:
             host = _totals(host_spans)
         under_way = sum(end - start for start, end in hidden) if hidden else 0
-        counts = step.samples, step.sent_bytes, under_way, step.products, starved, step.solo, 0, step.elements
-        rows.append([*row, *host, *counts, *map(float, step.norms)])
+        counts = step.samples, step.sent_bytes, under_way, step.products, starved, step.solo, 0
+        rows.append([*row, *host, *counts, step.number, step.elements, *map(float, step.norms)])
     return np.array(rows, dtype=np.float64).reshape(-1, WIDTH)
 
 

@@ -1,6 +1,9 @@
 """What the profiler asks of a strategy's run, and the settings of a run that advice has to fit."""
 
-from collections.abc import Callable, Sequence
+import os
+import zlib
+from collections.abc import Callable, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,6 +12,9 @@ import torch
 from lightning_dpx.compat.trainer import training_loaders
 from lightning_dpx.profiler.process import cores
 from lightning_dpx.profiler.timeline import Timeline
+
+# The threads that one CPU device would get. A launcher later divides them, and torchrun has done so already.
+_THREADS_ALONE = cores() if "TORCHELASTIC_RUN_ID" in os.environ else torch.get_num_threads()
 
 
 class ProfiledRun:
@@ -21,6 +27,9 @@ class ProfiledRun:
     def settings(self) -> dict[str, Any]:
         """Those that only the strategy knows."""
         return {}
+
+    def store(self) -> Any:
+        """A part of the job's store that is this run's alone."""
 
     def global_batch(self) -> int | None:
         return None
@@ -54,6 +63,8 @@ def settings_of(trainer: pl.Trainer, run: ProfiledRun) -> dict[str, Any]:
         "device": trainer.strategy.root_device.type,
         "nodes": trainer.num_nodes,
         "cores": cores(),
+        "threads": torch.get_num_threads(),
+        "threads_alone": _THREADS_ALONE,
         "local_processes": max(1, trainer.world_size // trainer.num_nodes),
         "batch": "per_device",
         "batch_size": getattr(getattr(loader, "batch_sampler", None), "batch_size", None),
@@ -68,3 +79,20 @@ def settings_of(trainer: pl.Trainer, run: ProfiledRun) -> dict[str, Any]:
         **run.settings(),
     }
     return {name: value if isinstance(value, str | int | None) else None for name, value in settings.items()}
+
+
+def workload_of(trainer: pl.Trainer) -> str:
+    """The same for runs whose speeds can be compared: those of one model, in one precision, on one dataset."""
+    module, parts = trainer.lightning_module, [str(trainer.precision), trainer.strategy.root_device.type]
+    parts += [
+        type(module).__name__,
+        *(str(tuple(p.shape)) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)),
+    ]
+    for dataset in (getattr(loader, "dataset", loader) for loader in training_loaders(trainer)):
+        parts += [
+            type(dataset).__name__,
+            *(str(tuple(x.shape)) for x in getattr(dataset, "tensors", ()) if hasattr(x, "shape")),
+        ]
+        with suppress(TypeError, NotImplementedError):
+            parts += [str(len(dataset))] if isinstance(dataset, Sized) else []
+    return f"{type(module).__name__}-{zlib.crc32(' '.join(parts).encode()):08x}"

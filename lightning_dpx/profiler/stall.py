@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dpx.profiler.rows import IN_STEP, WIDTH
+from lightning_dpx.profiler.rows import IN_STEP, STEP, WIDTH
 from lightning_dpx.profiler.timeline import WAIT
 from lightning_dpx.report.phases import PHASES
 
@@ -16,18 +16,18 @@ class Slowest:
     """Each rank's own slowest step, since a rank may wait out in its next step what has held another up."""
 
     def __init__(self, ranks: int) -> None:
-        self.rows, self._steps = np.zeros((ranks, WIDTH)), np.zeros(ranks, dtype=int)
+        self.rows = np.zeros((ranks, WIDTH))
         #: The seconds of the next slowest step, and of the slowest.
         self._top = np.zeros((ranks, 2))
 
     def keep(self, kept: list[int]) -> None:
-        self.rows, self._steps, self._top = self.rows[kept], self._steps[kept], self._top[kept]
+        self.rows, self._top = self.rows[kept], self._top[kept]
 
-    def add(self, rows: np.ndarray, first_step: int) -> None:
+    def add(self, rows: np.ndarray) -> None:
         seconds = rows[:, :, :IN_STEP].sum(-1)
         slower = seconds.max(1) > self._top[:, 1]
         worst = seconds.argmax(1)[slower]
-        self.rows[slower], self._steps[slower] = rows[slower, worst], first_step + worst
+        self.rows[slower] = rows[slower, worst]
         self._top = np.partition(np.column_stack([self._top, seconds]), -2)[:, -2:].copy()
 
     def stall(self, others: np.ndarray, steps: int) -> dict[str, Any] | None:
@@ -37,6 +37,10 @@ class Slowest:
         excess[:, WAIT] = 0
         rank, phase = np.unravel_index(excess.argmax(), excess.shape)
         runner_up, slowest = self._top[rank]
-        if slowest <= _STANDS_OUT * runner_up or seconds[rank] < _MATTERS * steps * others[rank, :IN_STEP].sum():
+        if (
+            not runner_up
+            or slowest <= _STANDS_OUT * runner_up
+            or seconds[rank] < _MATTERS * steps * others[rank, :IN_STEP].sum()
+        ):
             return None
-        return {"step": int(self._steps[rank]), "seconds": float(seconds[rank]), "phase": PHASES[phase]}
+        return {"step": int(self.rows[rank, STEP]), "seconds": float(seconds[rank]), "phase": PHASES[phase]}

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from lightning_dpx.profiler import rows as r
+from lightning_dpx.profiler.change import Regime
+from lightning_dpx.profiler.history import POINTS, History
 from lightning_dpx.profiler.noise import NoiseScale
 from lightning_dpx.profiler.stall import Slowest
-from lightning_dpx.profiler.timeline import CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
+from lightning_dpx.profiler.timeline import BACKWARD, CHECKPOINT, COMMUNICATION, VALIDATION, WAIT
 from lightning_dpx.report.phases import PHASES
 
 WARMUP_STEPS = 5
 _SAMPLED_STEPS = 2048
-_HISTORY_POINTS = 120
 
 
 def _named(seconds: np.ndarray, names: tuple[str, ...] = PHASES) -> dict[str, float]:
@@ -22,7 +23,7 @@ def _named(seconds: np.ndarray, names: tuple[str, ...] = PHASES) -> dict[str, fl
 class Summary:
     """The totals, percentiles and history of all ranks' steps."""
 
-    def __init__(self, ranks: list[int], threads: bool, sees_communication: bool) -> None:
+    def __init__(self, ranks: list[int], threads: bool, sees_communication: bool, window_size: int = 1) -> None:
         self.ranks, self._threads, self._sees_communication = ranks, threads, sees_communication
         self.steps = 0
         self._warmup = np.zeros((len(ranks), 0, r.WIDTH))
@@ -36,15 +37,16 @@ class Summary:
         self._solo: tuple[float, float] | None = None
         self._sample = np.zeros((_SAMPLED_STEPS, r.IN_STEP))
         self._random = np.random.default_rng(0)
-        #: Sums of the phases over runs of `_stride` steps.
-        self._history = np.zeros((_HISTORY_POINTS, r.IN_STEP))
-        self._stride = 1
+        waiting = (COMMUNICATION, WAIT, *[BACKWARD] * (not sees_communication))
+        self._history = History(len(ranks), [phase for phase in range(r.IN_STEP) if phase not in waiting], window_size)
+        self._regime = Regime(len(ranks), window_size)
 
     def keep(self, ranks: list[int]) -> None:
         """Go on with only these ranks."""
         kept = [self.ranks.index(rank) for rank in ranks]
         self.ranks, self._warmup, self._totals = ranks, self._warmup[kept], self._totals[kept]
-        self._slowest.keep(kept)
+        for part in (self._slowest, self._history, self._regime):
+            part.keep(kept)
 
     def add(self, rows: np.ndarray) -> dict[str, float]:
         """Take rows indexed by rank, step and column, and return the scalars to log for them."""
@@ -61,22 +63,19 @@ class Summary:
         sizes = rows[:, :, r.ELEMENTS] / np.maximum(rows[:, :, r.SAMPLES], 1)
         whole = rows[:, :, r.SAMPLES].all(0) & sizes.any(0)
         self._shape_spread += float((1 - sizes[:, whole].mean(0) / sizes[:, whole].max(0)).sum())
-        self._slowest.add(rows, WARMUP_STEPS + self.steps + 1)
+        for part in (self._slowest, self._history, self._regime):
+            part.add(rows)
         phases = rows[:, :, : r.IN_STEP].mean(0)
         numbers = self.steps + np.arange(len(phases))
         self.steps += len(phases)
 
         slots = np.where(numbers < _SAMPLED_STEPS, numbers, self._random.integers(0, numbers + 1))
         self._sample[slots[slots < _SAMPLED_STEPS]] = phases[slots < _SAMPLED_STEPS]
-        while self.steps > self._stride * _HISTORY_POINTS:
-            halved = self._history.reshape(-1, 2, r.IN_STEP).sum(1)
-            self._history, self._stride = np.concatenate([halved, np.zeros_like(halved)]), self._stride * 2
-        np.add.at(self._history, numbers // self._stride, phases)
         window = scalars(_named(phases.mean(0)), float(rows[:, :, r.SAMPLES].sum()) / len(phases))
         if (noise_scale := self._noise.value) is not None:
             window["dpx/noise_scale"] = noise_scale
-            self._noise_history.append((WARMUP_STEPS + self.steps, noise_scale))
-            if len(self._noise_history) > _HISTORY_POINTS:
+            self._noise_history.append((int(rows[0, -1, r.STEP]), noise_scale))
+            if len(self._noise_history) > POINTS:
                 del self._noise_history[1::2]
         return window
 
@@ -98,7 +97,9 @@ class Summary:
             **self._of_means(means, device_clock),
             "median_ms": _named(median, (*PHASES, "step")),
             "p95_ms": _named(p95, (*PHASES, "step")),
-            "stall": self._stall(device_clock),
+            "stall": (stall := self._stall(self._totals, self.steps, self._slowest, device_clock)),
+            "since": self._since(device_clock),
+            "step_spread": _spread(np.sort(sample[:, -1])[: -1 if stall else None]),
             "aside_s": {
                 "warmup": float(warmup[0, :, : r.IN_STEP].sum()),
                 "validation": float(self._totals[0, VALIDATION] + warmup[0, :, VALIDATION].sum()),
@@ -107,7 +108,7 @@ class Summary:
             "shape_spread": self._shape_spread / max(1, self.steps),
             "noise_scale": self._noise.value,
             "noise_history": [list(point) for point in self._noise_history],
-            "history": self._history_points(),
+            "history": self._history.points(),
         }
 
     def _of_means(self, means: np.ndarray, device_clock: bool) -> dict[str, Any]:
@@ -135,12 +136,24 @@ class Summary:
             figures["uncontended_compute_ms"] = float(self._solo[1] * 1000 * samples / -self._solo[0])
         return figures
 
-    def _stall(self, device_clock: bool) -> dict[str, Any] | None:
-        if self.steps < 2:
+    def _stall(self, totals: np.ndarray, steps: int, slowest: Slowest, device_clock: bool) -> dict[str, Any] | None:
+        if steps < 2:
             return None
-        others = (self._totals - self._slowest.rows) / (self.steps - 1)
-        stall = self._slowest.stall(others, self.steps - 1)
+        others = (totals - slowest.rows) / (steps - 1)
+        stall = slowest.stall(others, steps - 1)
         return stall and {**stall, "without": self._of_means(others, device_clock)}
+
+    def _since(self, device_clock: bool) -> dict[str, Any] | None:
+        """The figures of the steps since a lasting change."""
+        if not (regime := self._regime).change:
+            return None
+        stall = self._stall(regime.totals, regime.steps, regime.slowest, device_clock)
+        return {
+            **regime.change,
+            "steps": regime.steps,
+            "stall": stall,
+            **self._of_means(regime.totals / regime.steps, device_clock),
+        }
 
     def _note_solo(self, rows: np.ndarray) -> None:
         """Keep the fastest of the fullest steps in which each replica ran alone."""
@@ -148,13 +161,10 @@ class Summary:
         for samples, seconds in zip(solo[:, :, r.SAMPLES].sum(0), solo[:, :, r.COMPUTE].sum(-1).mean(0)):
             self._solo = min(self._solo or (0, 0), (-samples, seconds))
 
-    def _history_points(self) -> dict[str, Any]:
-        ends = np.minimum(np.arange(self._stride, self.steps + self._stride, self._stride), self.steps)
-        means = np.round(self._history[: len(ends)] / np.diff(ends, prepend=0)[:, None] * 1000, 4)
-        return {
-            "steps": (ends + WARMUP_STEPS).tolist(),
-            "phases_ms": {name: column.tolist() for name, column in zip(PHASES, means.T) if column.any()},
-        }
+
+def _spread(times: np.ndarray) -> float:
+    """The standard deviation over the mean."""
+    return float(times.std() / times.mean()) if times.any() else 0.0
 
 
 def scalars(phases_ms: dict[str, float], samples: float) -> dict[str, float]:

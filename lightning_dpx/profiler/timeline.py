@@ -54,6 +54,8 @@ class Step:
     sent_bytes: int = 0
     products: int = 0
     samples: int = 0
+    #: As the loggers count. Under accumulation, the batches of one window share the whole number.
+    number: float = 0
     #: The elements in the tensors of its batch.
     elements: int = 0
     #: If they were measured: the squared norms of the gradient that it sent and of the sum, and the batches in those.
@@ -81,6 +83,10 @@ class Timeline:
     def __init__(self, clock: DeviceClock | None = None, base: int = OTHER) -> None:
         self.clock = clock
         self.current = base
+        #: Grows whenever the replica comes to a phase, even inside an aside.
+        self.moves = 0
+        #: The thread that works for it.
+        self.thread = threading.get_ident()
         self._stack: list[int] = []
         self._since = perf_counter()
         self.step = Step(self._since)
@@ -89,6 +95,7 @@ class Timeline:
 
     def push(self, phase: int) -> None:
         outer = self.current
+        self.moves += 1
         self._stack.append(outer)
         if phase != outer and (phase >= VALIDATION or not VALIDATION <= outer < IDLE):
             self._cut(phase)
@@ -108,10 +115,10 @@ class Timeline:
     def mark(self) -> Mark:
         return Mark(perf_counter(), self.clock.stamp() if self.clock else None)
 
-    def end_step(self, samples: int = 0, solo: bool = False, elements: int = 0) -> None:
+    def end_step(self, samples: int = 0, solo: bool = False, elements: int = 0, number: float = 0) -> None:
         self._cut(self.current, stamp=True)
         step, self.step = self.step, Step(self._since)
-        step.samples, step.solo, step.elements = samples, solo, elements
+        step.samples, step.solo, step.elements, step.number = samples, solo, elements, number
         if self.clock:
             step.anchor = Mark(perf_counter(), self.clock.stamp_now())
         self._ended.append(step)

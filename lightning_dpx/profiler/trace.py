@@ -17,6 +17,8 @@ class Traced(NamedTuple):
     number: int
     spans: list[tuple[int, float, float]]
     hidden: list[tuple[float, float]]
+    #: Its number as the loggers count.
+    label: int
 
 
 def settled(ranks: dict[int, list[Traced]], threads: bool) -> dict[int, list[Traced]]:
@@ -47,8 +49,8 @@ def _skew(steps: list[Traced], reference: list[Traced]) -> float:
 
 def shifted(steps: list[Traced], by: float) -> list[Traced]:
     return [
-        Traced(number, [(p, a - by, b - by) for p, a, b in spans], [(a - by, b - by) for a, b in hidden])
-        for number, spans, hidden in steps
+        Traced(number, [(p, a - by, b - by) for p, a, b in spans], [(a - by, b - by) for a, b in hidden], label)
+        for number, spans, hidden, label in steps
     ]
 
 
@@ -67,7 +69,7 @@ def chrome_trace(ranks: dict[int, list[Traced]]) -> dict[str, Any]:
                 begin, finish = (round((moment - origin) * 1e6) for moment in (start, end))
                 place = {"pid": rank, "tid": track, "ts": begin, "dur": finish - begin}
                 if finish > begin:  # one of no length would be drawn inside its neighbour
-                    events.append({"ph": "X", "name": name, **place, "args": {"step": step.number}})
+                    events.append({"ph": "X", "name": name, **place, "args": {"step": step.label}})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
@@ -87,7 +89,7 @@ def typical_step(ranks: dict[int, list[Traced]]) -> dict[str, Any] | None:
         return [[*rest, round((a - origin) * 1000, 3), round((b - origin) * 1000, 3)] for *rest, a, b in in_order]
 
     return {
-        "step": typical.number,
+        "step": typical.label,
         "ranks": [
             {
                 "rank": rank,

@@ -76,8 +76,8 @@ def _accumulate(costs: Costs) -> Iterator[Remedy]:
 
 
 def _one_device(costs: Costs) -> Iterator[Remedy]:
-    if costs.speedup and costs.speedup < 1:
-        yield Remedy("Use `devices=1`", 1 / costs.speedup, {"devices": 1})
+    if costs.speedup_bounds and 0 < (speedup := costs.speedup or costs.speedup_bounds[1]) < 1:
+        yield Remedy("Use `devices=1`", 1 / speedup, {"devices": 1}, "about" if costs.speedup else "at least")
 
 
 def _input(costs: Costs) -> Iterator[Remedy]:
@@ -182,7 +182,9 @@ def _curvature(costs: Costs) -> Iterator[Remedy]:
 
 
 def _compute(costs: Costs) -> Iterator[Remedy]:
-    if not costs.blind:
+    settings = costs.settings
+    cores_needed = 2 * costs.replicas_on_node * settings.get("threads", 1) if settings.get("device") == "cpu" else 0
+    if not costs.blind and cores_needed <= settings.get("cores", 0):
         more = costs.phases["communication"] / (2 * costs.devices - 2) if costs.devices > 1 else 0.0
         more += costs.phases["data"] + costs.phases["replicate"] + costs.phases["scatter"] if costs.in_threads else 0.0
         text = f"Go to {2 * costs.devices} devices at this per-device batch"

@@ -8,16 +8,18 @@ from typing import Any
 from lightning_dpx.report.phases import KIND_OF_PHASE, PHASES
 
 COMPUTE = ("forward", "backward", "hvp")
-_SHAPES_VARY = 0.03
+_SHAPES_VARY, _CLOSE = 0.03, 1.25
 
 
 def steady(report: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The report less its stall, or the report itself if that may well recur: a loader starts anew with every epoch,
-    and an accumulating run may have stepped only once so far."""
+    """The report with the figures that the verdict goes by: those since any lasting change, less their stall. A stall
+    stays in if it may well recur: a loader starts anew with every epoch, and an accumulating run may have stepped only
+    once so far."""
+    report = {**report, **report["since"]} if report.get("since") else report
     stall, window = report.get("stall"), report.get("settings", {}).get("accumulate_grad_batches", 1)
     if not stall or stall["phase"] == "data" or report["steps"] < 2 * window:
         return report
-    return {**report, **stall["without"]}
+    return {**report, **stall["without"], "stall_left_out": True}
 
 
 class Costs:
@@ -98,12 +100,42 @@ class Costs:
         return first["optimizer"] + first["hooks"] + max(0.0, first["other"] - self.report.get("handover_ms", 0))
 
     @property
-    def speedup(self) -> float | None:
-        """Samples per second, over those of one device that runs the same script."""
+    def speedup_bounds(self) -> tuple[float, float] | None:
+        """Samples per second over those of one device that runs the same script: at least, and at most.
+
+        They differ on the CPU, where that device would have more threads, or would not have to share a core.
+        """
         if self.devices == 1 or self.blind or not self.step:
             return None
         steps_of_one = 1 if self.settings.get("batch") == "global" else self.devices
-        return (self.devices * self.scalable + steps_of_one * self.fixed) / self.step
+        most = self.devices * self.scalable + steps_of_one * self.fixed
+        busy = self.report.get("cpu_ms", self.step) / (self.devices if self.in_threads else 1)
+        computing = (
+            min(self.compute - self.contention, busy) * self.devices
+            + min(self.phases["optimizer"], busy) * steps_of_one
+        )
+        return max(0.0, most - computing * (1 - 1 / self._more_cores_alone)) / self.step, most / self.step
+
+    @property
+    def replicas_on_node(self) -> int:
+        return self.devices if self.in_threads else self.settings.get("local_processes", 1)
+
+    @property
+    def _more_cores_alone(self) -> float:
+        """How many times a replica's cores one device would have."""
+        if self.settings.get("device") != "cpu" or "threads" not in self.settings:
+            return 1.0
+        cores = self.settings["cores"]
+        return max(
+            1.0,
+            min(self.settings["threads_alone"], cores) / min(self.settings["threads"], cores / self.replicas_on_node),
+        )
+
+    @property
+    def speedup(self) -> float | None:
+        """None unless its bounds are close."""
+        least, most = self.speedup_bounds or (0.0, math.inf)
+        return (most if least == most else math.sqrt(least * most)) if most <= _CLOSE * least else None
 
     @property
     def break_even_batch(self) -> int | None:

@@ -3,12 +3,14 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from lightning_dpx.report.phases import PHASES
 
 FORMAT = 1
-FILE_NAME = "report.json"
+FILE_NAME, TRACE_NAME = "report.json", "trace.json"
+#: Begins the name of a folder inside `dpx/` that keeps the files of an earlier run.
+EARLIER = "earlier_"
 # Limits that keep any file within 1 GB of memory. A rank takes at most 9 kB, 3 objects and 1,800 values.
 _MOST_MB, _MOST_OBJECTS, _MOST_VALUES = 32, 200_000, 6_000_000
 _MOST_LEVELS, _MOST_TEXT, _LARGEST = 16, 100_000, 1e18
@@ -16,6 +18,12 @@ _MOST_LEVELS, _MOST_TEXT, _LARGEST = 16, 100_000, 1e18
 
 class ReportError(ValueError):
     """A file that cannot be read as a report. The message is one line."""
+
+
+class Readable(Protocol):
+    """A file, which shows as its name."""
+
+    def open(self, mode: Literal["rb"], /) -> Any: ...
 
 
 class Record(dict[str, Any]):
@@ -44,7 +52,10 @@ class Report(Record):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a `report.json`, or the newest one in a log folder."""
-        path = find(Path(path))
+        return cls.read(find(Path(path)))
+
+    @classmethod
+    def read(cls, path: Readable) -> "Report":
         data = read_json(path)
         try:
             _check(data)
@@ -64,7 +75,7 @@ def find(path: Path) -> Path:
     return max(found, key=lambda place: place.stat().st_mtime)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Readable) -> dict[str, Any]:
     """One of our files, in a format that this release knows."""
     try:
         with path.open("rb") as file:
@@ -81,7 +92,7 @@ def read_json(path: Path) -> dict[str, Any]:
         data = json.loads(text)
         _check_values(data)
     except OSError as error:
-        raise ReportError(f"{path} cannot be read: {error.strerror}.") from error
+        raise ReportError(f"{path} cannot be read: {error.strerror or error}.") from error
     except ReportError:
         raise
     except (ValueError, RecursionError) as error:
@@ -120,7 +131,13 @@ def _check(data: dict[str, Any]) -> None:
     verdict = data["verdict"]
     texts = [data["mode"], *data.get("unseen", ())]
     texts += [] if verdict is None else [verdict["kind"], verdict["message"], *verdict["advice"]]
-    texts += data.get("aside_s", {})
+    texts += [
+        *data.get("aside_s", {}),
+        *(data.get(key) or "" for key in ("status", "error", "stuck", "folder", "workload")),
+    ]
+    numbers += [data.get(key) or 0 for key in ("updated", "started", "step_spread")]
+    if since := data.get("since"):
+        numbers += [since["step"], since["steps"], since["step_ms"], *since["phases_ms"].values()]
     texts += [each[key] for each in data.get("differences", ()) for key in ("cause", "message")]
     if not all(type(n) in (int, float) and n >= 0 for n in numbers) or not all(type(t) is str for t in texts):
         raise TypeError

@@ -4,12 +4,12 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 import pytest
-from harness import python
+from harness import ROOT, python
 from recorded import recorded
 
 from lightning_dpx.cli import main
-from lightning_dpx.report.model import write_json
-from lightning_dpx.report.scaling import best_setting
+from lightning_dpx.report.model import Report, read_json, write_json
+from lightning_dpx.report.scaling import best_setting, render_scan
 
 FAST, SLOW = recorded({"forward": 10, "data": 2}), recorded({"forward": 10, "data": 5})
 
@@ -125,7 +125,7 @@ class Fussy(Net):
         if sys.argv[1] == "fussy" and len(batch[0]) == 4 and strategy.mode == "single":
             raise KeyError("planted")
         if self.global_step == 8:
-            time.sleep(1)  # a stall
+            time.sleep(0.4)  # a stall
         return self.loss(batch)
 
     def configure_optimizers(self):
@@ -151,7 +151,8 @@ def test_scan_measures_both_modes_and_both_scalings_and_touches_nothing():
         *[("strong", 1, "single", 8), ("strong", 2, "dp", 8), ("strong", 2, "ddp", 8)],
         *[("weak", 1, "single", 4), ("weak", 2, "dp", 8), ("weak", 2, "ddp", 8)],
     ]
-    assert all(run["phases_ms"]["forward"] < 1000 / 60 for run in runs), "The stall was counted."
+    assert all(len(run["trials"]) >= 2 and run["samples_per_s"] in run["trials"] for run in runs)
+    assert all(run["phases_ms"]["forward"] < 400 / 60 for run in runs), "The stall was counted."
     assert runs[2]["efficiency"] == pytest.approx(runs[2]["samples_per_s"] / runs[0]["samples_per_s"] / 2)
     (saved,) = [path for path in Path().rglob("*") if path.is_file() and path.name != "train.py"]
     study = json.loads(saved.read_text())
@@ -249,3 +250,14 @@ def test_scan_of_a_script_that_never_uses_the_strategy(script, scan):
     result = scan("train.py", "x")
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2 and ("DPXStrategy" if script else "does not exist") in line
+
+
+def test_the_first_releases_files_open(capsys):
+    folder = ROOT / "tests/format-1"
+    for name in ("single", "dp", "ddp"):
+        assert (
+            main(["report", str(folder / name)]) == main(["compare", str(folder / "single"), str(folder / name)]) == 0
+        )
+        assert Report.load(folder / name).verdict.message[:30] in capsys.readouterr().out
+    (scan,) = folder.glob("dpx_scans/*.json")
+    assert "Fastest" in render_scan(read_json(scan))

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from lightning_dpx import PhaseMonitor, hvp
+from lightning_dpx.profiler.courier import within
 from lightning_dpx.report.model import Report
 from lightning_dpx.report.phases import PHASES
 
@@ -134,7 +135,7 @@ def test_one_long_pause_does_not_hide_the_cause(mode):
             time.sleep(3 if (self.global_step, self.global_rank) == (15, 0) else 0)
 
     report = run(lambda on: profiled(on, Pausing("forward")), mode)[0]
-    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 16, "hooks"), str(report)
+    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 15, "hooks"), str(report)
     assert report.stall.seconds == pytest.approx(3, rel=0.1)
 
 
@@ -199,7 +200,8 @@ def test_files_scalars_and_the_table(mode, capfd):
     class Peeking(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch_idx == 59:
-                assert 0 < Report.load("tb").steps < 55
+                within(20, lambda: any(Path("tb").rglob("report.json")))
+                assert 0 < Report.load("tb").steps < 55 and Report.load("tb").status == "running"
 
     def job(on):
         loggers = [TensorBoardLogger("tb", version=0), CSVLogger("csv", version=0)]

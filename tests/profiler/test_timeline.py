@@ -121,6 +121,7 @@ def test_the_slowest_steps_are_found_however_the_rows_arrive():
         ranks, steps = rng.integers(1, 4), rng.integers(7, 60)
         rows = np.zeros((ranks, steps, r.WIDTH))
         rows[:, :, t.FORWARD], rows[:, :, r.SAMPLES] = 1 + rng.random((ranks, steps)), 8
+        rows[:, :, r.STEP] = range(steps)
         stalls = rng.choice(np.arange(WARMUP_STEPS, steps), rng.integers(3), replace=False)
         rows[-1, stalls, t.BACKWARD] = 100
         summary = Summary(list(range(ranks)), False, True)
@@ -130,15 +131,15 @@ def test_the_slowest_steps_are_found_however_the_rows_arrive():
         assert (stall is not None) == (len(stalls) == 1)
         if stall:
             assert (stall["step"], stall["phase"], stall["without"]["phases_ms"]["backward"]) == (
-                stalls[0] + 1,
+                stalls[0],
                 "backward",
                 0,
             )
 
 
 def test_a_trace_lines_up_skewed_clocks_and_shows_who_waited():
-    fast = [Traced(0, [(t.FORWARD, 0, 1), (t.COMMUNICATION, 1, 6)], [])]
-    slow = [Traced(0, [(t.FORWARD, 100, 105), (t.COMMUNICATION, 105, 106)], [])]
+    fast = [Traced(0, [(t.FORWARD, 0, 1), (t.COMMUNICATION, 1, 6)], [], 0)]
+    slow = [Traced(0, [(t.FORWARD, 100, 105), (t.COMMUNICATION, 105, 106)], [], 0)]
     ranks = typical_step(settled({0: fast, 1: slow}, threads=False))["ranks"]
     assert ranks[0]["spans"] == [["forward", 0, 1000], ["wait", 1000, 5000], ["communication", 5000, 6000]]
     assert ranks[1]["spans"] == [["forward", 0, 5000], ["communication", 5000, 6000]]

@@ -5,6 +5,7 @@ import pytest
 from recorded import recorded
 
 from lightning_dpx.report.phases import KIND_OF_PHASE, PHASES
+from lightning_dpx.report.scaling import of_trials, render_scan, with_speedups
 
 MODEL = {"forward": 10, "backward": 20}
 
@@ -96,13 +97,13 @@ def test_a_single_stall_is_named_and_does_not_decide_the_verdict(mode, phase):
     times = {**MODEL, phase: once(usual + 6000, otherwise=usual)}
     report = recorded(times, {**times, "communication": 0} if mode == "dp" else times, mode=mode)
     assert report.step_ms == pytest.approx(90) and report.estimated_speedup == pytest.approx(2)
-    assert report.verdict.message.startswith(f"Step 41 stalled for 6.00 s in {phase}; otherwise 2 devices run")
+    assert report.verdict.message.startswith(f"Step 40 stalled for 6.00 s in {phase}; otherwise 2 devices run")
     assert report.verdict.kind == "compute"
 
 
 def test_a_stall_that_the_other_rank_waits_out_in_its_next_step():
     report = recorded({**MODEL, "communication": once(6000, 41)}, {**MODEL, "hooks": once(6000)})
-    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 41, "hooks")
+    assert (report.verdict.kind, report.stall.step, report.stall.phase) == ("compute", 40, "hooks")
 
 
 @pytest.mark.parametrize(
@@ -138,3 +139,98 @@ def test_any_times_give_one_sentence_and_sound_advice():
 def test_a_dp_gpu_that_waits_for_a_slower_one_inside_the_sum_is_waiting():
     verdict = recorded({"backward": 10, "communication": 31}, {"backward": 40}, mode="dp").verdict
     assert (verdict.kind, verdict.rank) == ("straggler", 1)
+
+
+def turning(before, after, at, steps):
+    return [before] * at + [after] * (steps - at)
+
+
+@pytest.mark.parametrize("slower", [2, 1.6])
+def test_a_rank_that_turns_slow_after_a_minute_is_named_within_seconds(slower):
+    steps, extra = 2000 + 60, 20 * (slower - 1)
+    fast = {**MODEL, "communication": turning(1, 1 + 1.5 * extra, 2000, steps)}
+    slow = {
+        "forward": turning(10, 10 * slower, 2000, steps),
+        "backward": turning(20, 20 * slower, 2000, steps),
+        "communication": 1,
+    }
+    report = recorded(fast, slow, steps=steps)
+    assert (report.verdict.kind, report.verdict.rank, report.verdict.phase) == ("straggler", 1, "backward")
+    assert 1998 <= report.verdict.since_step <= 2002 and "the steps went from 31.0 to" in report.verdict.message
+    assert report.step_ms < 32 and f"from {report.verdict.since_step:,}" in str(report)
+
+
+def test_steps_that_become_slow_near_the_end_and_a_change_that_is_undone():
+    late = recorded({"forward": 24, "data": turning(0, 376, 3000, 3012)}, steps=3012).verdict
+    assert late.kind == "input" and 2998 <= late.since_step <= 3000 and "healthy" not in late.message
+    passing = recorded({"forward": 24, "data": [0] * 300 + [100] * 100 + [0] * 200}, steps=600).verdict
+    assert passing.kind == "compute" and 398 <= passing.since_step <= 402
+
+
+def test_a_slow_drift_is_a_change_too():
+    verdict = recorded({"forward": 50, "hooks": [step / 40 for step in range(4000)]}, steps=4000).verdict
+    assert verdict.kind == "hooks" and verdict.since_step > 1000
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_stalls_and_cycles_are_no_change(seed):
+    rng = random.Random(seed)
+    times = [
+        30 * rng.lognormvariate(0, [0.05, 0.5][seed % 2]) + 2000 * (step % 400 == 399) + 40 * (step % 4 == 3)
+        for step in range(2000)
+    ]
+    assert recorded({"forward": times}, steps=2000).verdict.since_step is None
+
+
+def test_one_of_64_ranks_that_costs_the_rest_a_fifth():
+    ranks = [{"forward": 78, "communication": 22}] * 64
+    ranks[17] = {"forward": 97, "communication": 3}
+    assert (recorded(*ranks).verdict.kind, recorded(*ranks).verdict.rank) == ("straggler", 17)
+
+
+def test_tiny_messages_are_latency_and_a_few_noisy_steps_get_no_verdict():
+    report = recorded(*[{"forward": 1, "communication": 4}] * 2, sent=16)
+    assert "latency" in report.verdict.message and "B/s" not in str(report) and "bytes/s" not in str(report)
+    assert recorded({"forward": [5] * 5 + [5, 80, 10, 60, 7, 90, 20]}, steps=12).verdict is None
+    assert recorded({"forward": [5] * 5 + [30, 31, 29, 30, 33, 30, 28]}, steps=12).verdict.kind == "compute"
+
+
+def test_cpu_devices_are_set_against_one_with_all_the_cores():
+    shared = {"cores": 2, "threads": 1, "threads_alone": 2}
+    busy = recorded(MODEL, MODEL, settings=shared, cpu_ms=30)
+    assert busy.estimated_speedup is None and "dpx scan" in busy.verdict.message
+    assert "healthy" not in busy.verdict.message and not busy.verdict.advice
+    assert recorded(MODEL, MODEL, settings=shared, cpu_ms=1).estimated_speedup == pytest.approx(2, rel=0.02)
+    assert recorded(MODEL, MODEL, settings=shared | {"threads_alone": 1}, cpu_ms=30).estimated_speedup == 2
+    assert (
+        "4 devices" in recorded(MODEL, MODEL, settings={"cores": 4, "threads": 1, "threads_alone": 1}).verdict.advice[0]
+    )
+    slow = recorded(*[{**MODEL, "communication": 60}] * 2, settings=shared, cpu_ms=30)
+    assert "`devices=1`: expect at least 1.5×" in " ".join(slow.verdict.advice)
+
+
+def test_a_scan_doubts_what_a_busy_machine_gave_and_a_loser_is_not_compute():
+    def setting(devices, *speeds):
+        phases = {"forward": 9, "communication": 1}
+        same = {
+            "scaling": "strong",
+            "devices": devices,
+            "mode": "ddp",
+            "status": "ok",
+            "global_batch": 8,
+            "step_ms": 10,
+        }
+        return of_trials(
+            [{**same, "samples_per_s": speed, "verdict": "compute", "phases_ms": phases} for speed in speeds]
+        )
+
+    def scanned(*runs):
+        return render_scan({"runs": with_speedups(list(runs)), "best": None})
+
+    steady = scanned(setting(1, 100, 104), setting(2, 90, 40, 92))
+    assert "40.0 to 92.0" in steady and "0.87x " in steady and "overhead" in steady and "?" not in steady
+    for busy in (
+        scanned(setting(1, 10, 11), setting(2, 170, 171)),
+        scanned(setting(1, 100, 60, 80, 130), setting(2, 170, 171)),
+    ):
+        assert "%?" in busy and "cannot be trusted" in busy

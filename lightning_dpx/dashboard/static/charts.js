@@ -59,8 +59,8 @@ export function stepBar(phases, width) {
   return frame(width, 84, xAxis(x, ticks(sum, width / 110), 0, 46, "ms", width / 2), stack(phases, x, 0, 46, ""));
 }
 
-export function smallBar(phases, most, width) {
-  return frame(width, 14, stack(phases, (ms) => (ms / most) * width, 0, 14, ""));
+export function smallBar(phases, most, width, height = 14) {
+  return frame(width, height, stack(phases, (ms) => (ms / most) * width, 0, height, ""));
 }
 
 // A row for each rank. With many ranks the rows get thin, and only some are labelled.
@@ -106,29 +106,94 @@ export function timelineChart(ranks, slow, width) {
   });
 }
 
-export function historyChart(history, first, width) {
+// The axis of steps, which under a resumed run starts far from 0.
+function stepAxis(first, last, left, right, bottom) {
+  const x = (step) => left + ((step - first) / (last - first || 1)) * (right - left);
+  const [, stride = 1] = ticks(last - first, (right - left) / 100);
+  const marks = Array.from({ length: Math.floor(last / stride) - Math.ceil(first / stride) + 1 }, (_, k) => (Math.ceil(first / stride) + k) * stride);
+  return [x, xAxis(x, marks.filter(Number.isInteger), bottom, bottom, "step", (left + right) / 2)];
+}
+
+const span = (from, to) => (Math.ceil(to) - Math.floor(from) > 1 ? `steps ${Math.floor(from)} to ${Math.ceil(to) - 1}` : `step ${Math.floor(from)}`);
+const duration = (ms) => (ms >= 1000 ? `${number(ms / 1000)} s` : `${number(ms)} ms`);
+
+export function historyChart(history, first, report, width) {
   const { steps } = history;
   const at = (k) => Object.fromEntries(Object.entries(history.phases_ms).map(([name, values]) => [name, values[k]]));
   const sums = steps.map((_, k) => total(at(k)));
   // One stall must not flatten the rest, so the scale follows the usual steps and taller ones are cut off.
-  const most = Math.min(Math.max(...sums), 3 * [...sums].sort((a, b) => a - b)[Math.floor(sums.length * 0.9)]) * 1.05;
-  const [left, top, bottom, last] = [46, 22, 170, steps.at(-1)];
-  const x = (step) => left + ((step - first) / (last - first)) * (width - left - 14);
+  const usual = Math.max(sums.toSorted((a, b) => a - b)[Math.floor((sums.length - 1) * 0.9)], (report.since?.step_ms ?? 0) / 2);
+  const most = Math.min(Math.max(...sums), 3 * usual) * 1.05;
+  const [left, top, bottom] = [46, 40, 188];
+  const [x, axis] = stepAxis(first, steps.at(-1), left, width - 14, bottom);
   const y = (ms) => bottom - (Math.min(ms, most) / most) * (bottom - top);
   const columns = steps.map((step, k) => {
     const [from, phases] = [k ? steps[k - 1] : first, at(k)];
     const shown = NAMES.filter((name) => phases[name] > 0);
     const lines = shown.map((name) => `${name}: ${number(phases[name])} ms`);
     let base = 0;
-    return el("g", { "data-tip": [`steps ${from + 1} to ${step}: ${number(sums[k])} ms`, ...lines].join("\n") },
+    return el("g", { "data-tip": [`${span(from, step)}: ${number(sums[k])} ms`, ...lines].join("\n") },
       shown.map((name) => {
         const floor = y(base);
         base += phases[name];
         return el("rect", { x: x(from), width: x(step) - x(from), y: y(base), height: floor - y(base), fill: fill(name), "shape-rendering": "crispEdges" });
       }));
   });
-  const marks = ticks(last, width / 100).filter((step) => step >= first && Number.isInteger(step));
-  return frame(width, bottom + 38, yAxis(y, most, left, width - 14, "ms per step"), xAxis(x, marks, bottom, bottom, "step", width / 2), columns);
+  // Every bar that is cut off or holds the stall has a mark, and the tallest say their value where there is room.
+  const { stall, since } = report;
+  const stalled = stall ? steps.findIndex((end) => end > stall.step - (report.status ? 0 : 1)) : -1;
+  const taken = [];
+  const marks = steps.map((_, k) => k).filter((k) => sums[k] > most || k === stalled).sort((a, b) => sums[b] - sums[a]).map((k) => {
+    const middle = (x(k ? steps[k - 1] : first) + x(steps[k])) / 2;
+    const text = k === stalled ? `stall of ${duration(stall.seconds * 1000)}` : duration(sums[k]);
+    const hasRoom = taken.every((other) => Math.abs(other - middle) > 100) && taken.push(middle);
+    return el("g", { class: "cut" }, el("path", { d: `M${middle - 5},${top - 2}h10l-5,-8z` }),
+      hasRoom && label(Math.min(Math.max(middle, left + 44), width - 48), top - 14, text, "middle"));
+  });
+  const change = since && el("line", { class: "change", x1: x(since.step), x2: x(since.step), y1: top, y2: bottom });
+  return frame(width, bottom + 38, yAxis(y, most, left, width - 14, "ms per step"), axis, columns, change, marks);
+}
+
+// A row for each rank and a column for each stretch of steps. Only lags are drawn, so a slow rank shows among hundreds.
+export function rankMap(history, first, ranks, width) {
+  const { steps, lag_percent: lags } = history;
+  const pitch = Math.min(22, 256 / lags.length);
+  const [left, top, right] = [70, 6, width - 150];
+  const bottom = top + pitch * lags.length;
+  const [x, axis] = stepAxis(first, steps.at(-1), left, right, bottom);
+  const shade = (lag) => Math.min(1, 0.1 + lag / 45);
+  const height = Math.max(pitch, 3);
+  const cells = lags.flatMap((row, r) => row.map((lag, k) => ({ lag, r, k }))).filter(({ lag }) => lag >= 4).sort((a, b) => a.lag - b.lag);
+  const rects = cells.map(({ lag, r, k }) => {
+    const from = k ? steps[k - 1] : first;
+    const tip = `rank ${ranks[r].rank}, ${span(from, steps[k])}: ${lag}% of the step longer`;
+    return el("rect", { class: "lag", x: x(from), width: x(steps[k]) - x(from), y: top + (r + 0.5) * pitch - height / 2, height, opacity: shade(lag), "data-rank": ranks[r].rank, "data-tip": tip });
+  });
+  const weights = lags.map((row) => row.reduce((sum, lag) => sum + (lag >= 10 ? lag : 0), 0));
+  const named = [];
+  const middle = (r) => top + (r + 0.5) * pitch + 4;
+  const isFree = (r) => named.every((other) => Math.abs(other - r) * pitch >= 14) && named.push(r);
+  const worst = weights.map((_, r) => r).filter((r) => weights[r] > Math.max(...weights) / 3).sort((a, b) => weights[b] - weights[a]).slice(0, 4).filter(isFree);
+  const plain = lags.map((_, r) => r).filter((r) => r % 2 ** Math.ceil(Math.log2(Math.max(1, 20 / pitch))) === 0).filter(isFree);
+  const names = [...worst, ...plain].map((r) => label(left - 8, middle(r), `rank ${ranks[r].rank}`, "end", { class: worst.includes(r) && "worst" }));
+  const key = [5, 20, 40].map((lag, k) => [
+    el("rect", { class: "lag", x: right + 16, y: top + 14 * k, width: 14, height: 11, opacity: shade(lag) }),
+    label(right + 36, top + 14 * k + 10, `${lag}% of the step`),
+  ]);
+  return frame(width, Math.max(bottom + 38, 54), el("rect", { class: "ground", x: left, y: top, width: right - left, height: bottom - top }), axis, rects, names, key);
+}
+
+// Points are [step, value]. `level` is a value to draw a dashed line at, with its text.
+export function lineChart(points, width, title, level) {
+  const values = points.map(([, value]) => value);
+  const [least, most] = [Math.min(0, ...values), Math.max(0, ...values, level?.value ?? 0) * 1.08 || 1];
+  const [left, top, bottom, right] = [56, 22, 150, width - 14];
+  const [x, axis] = stepAxis(points[0][0], points.at(-1)[0], left + 6, right - 6, bottom);
+  const y = (value) => bottom - ((value - least) / (most - least)) * (bottom - top);
+  const path = points.map(([step, value], k) => `${k ? "L" : "M"}${x(step)},${y(value)}`).join("");
+  const dots = points.map(([step, value]) => el("circle", { class: "dot ddp", cx: x(step), cy: y(value), r: 3.5, "data-value": value, "data-tip": `step ${step}: ${value.toPrecision(4)}` }));
+  const line = level && [el("path", { class: "series ideal", d: `M${left},${y(level.value)}H${right}` }), label(right, y(level.value) - 5, level.text, "end")];
+  return frame(width, bottom + 38, yAxis(y, most, left, right, title), axis, line, el("path", { class: "series ddp", d: path }), dots);
 }
 
 // Throughput against device count. Each point has `devices`, `samples_per_s`, `mode` and `tip`.
@@ -147,7 +212,8 @@ export function scalingChart(points, width, joined) {
     const own = points.filter((point) => point.mode === mode);
     if (!own.length) return null;
     const line = [...points.filter((point) => point.devices === 1), ...own].sort((a, b) => a.devices - b.devices || a.samples_per_s - b.samples_per_s);
-    ends.push({ ...line.at(-1), mode, text: `${mode.toUpperCase()} ${(line.at(-1).samples_per_s / base / fewest).toFixed(2)}×` });
+    const end = line.at(-1);
+    if (end.devices > fewest) ends.push({ ...end, mode, text: `${mode.toUpperCase()} ${(end.samples_per_s / base / fewest).toFixed(2)}×` });
     return joined && el("path", { class: `series ${mode}`, d: path(line) });
   });
   let floor = -Infinity;

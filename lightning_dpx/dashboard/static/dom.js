@@ -19,6 +19,13 @@ export function number(value) {
 
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
+export const date = (seconds) => new Date(seconds * 1000).toLocaleString("sv-SE").slice(0, 16);
+
+export function size(bytes) {
+  const [unit, scale] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, least]) => bytes >= least) ?? ["bytes", 1];
+  return `${number(bytes / scale)} ${unit}`;
+}
+
 export const withCode = (text) => text.split("`").map((part, k) => (k % 2 ? el("code", {}, part) : part));
 
 export const card = (id, title, note, ...content) =>

@@ -63,7 +63,7 @@ class DDP(Replicated):
         world = ProcessGroup.of(range(dist.get_world_size()), self.strategy.process_timeout)
         assert world is not None
         self.world, self.rng = world, RNGStates(self.device, world.rank)
-        store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
+        self._store = store = dist.PrefixStore(world.broadcast_object(f"dpx/{uuid.uuid4().hex}", 0), default_store())
         replica = self._new_replica()
         self.logs = ProcessLogReducer(world, replica, self.differences)
         self._compressor = COMPRESSORS[self.options.compression](world) if self.options.compression else None
@@ -145,6 +145,9 @@ class DDP(Replicated):
             for group in self.world.with_subgroups() if self._broken else ():
                 group.disconnect(shared_too=False)  # or destroying it would wait for its unfinished calls
             self.world.close()
+
+    def store(self) -> Any:
+        return dist.PrefixStore("profiler", self._store)
 
     def settings(self) -> dict[str, Any]:
         can_compress = self.sees_communication and not (self._compressor or self._second_order)

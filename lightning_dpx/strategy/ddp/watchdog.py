@@ -12,6 +12,8 @@ from lightning_dpx.distributed.group import DivergedError
 from lightning_dpx.distributed.processes import ProcessGroup
 
 _PERIOD_S = 0.2
+# A call of the store hangs while the rank that hosts it is frozen.
+_PATIENCE_S = 3.0
 # In a long wait, look this rarely, so that many ranks do not swamp the store.
 _RAREST_PERIODS = 16
 
@@ -37,14 +39,18 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(5)  # it may be blocked in the store of a rank that has frozen
+        self._thread.join(_PATIENCE_S)
 
     def verdict(self) -> str | None:
         """Which rank was doing what, if any rank has found that they have diverged."""
+        (reader := threading.Thread(target=self._read_verdict, daemon=True)).start()
+        reader.join(_PATIENCE_S)
+        return self._verdict
+
+    def _read_verdict(self) -> None:
         with suppress(RuntimeError):  # the store is gone with its rank
             if self._verdict is None and self._store.check(["verdict"]):
                 self._verdict = self._store.get("verdict").decode()
-        return self._verdict
 
     def _watch(self) -> None:
         before, periods = None, 0
@@ -84,4 +90,4 @@ class Watchdog:
             if theirs is not None and (number := first_conflict(own, theirs)) is not None:
                 everyone = {rank: log for rank in ranks if (log := self._posted(rank).get(ranks))}
                 self._store.compare_set("verdict", "", str(DivergedError.at(purposes_at(everyone, number))))
-        self.verdict()
+        self._read_verdict()
