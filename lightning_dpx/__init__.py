@@ -12,12 +12,25 @@ if TYPE_CHECKING:
     from lightning_dpx.autograd.replica import local, loss_weight
     from lightning_dpx.parallel.function import parallelize
     from lightning_dpx.profiler.monitor import PhaseMonitor
+    from lightning_dpx.strategy.curvature import CurvatureMonitor
     from lightning_dpx.strategy.strategy import DPXStrategy
 
-__all__ = ["DPXStrategy", "PhaseMonitor", "gather", "grad", "hvp", "local", "loss_weight", "optim", "parallelize"]
+__all__ = [
+    "CurvatureMonitor",
+    "DPXStrategy",
+    "PhaseMonitor",
+    "gather",
+    "grad",
+    "hvp",
+    "local",
+    "loss_weight",
+    "optim",
+    "parallelize",
+]
 
 # Loaded on first use, because TensorBoard and `dpx report` import this package and must not import torch.
 HOMES = {
+    "CurvatureMonitor": "strategy.curvature",
     "DPXStrategy": "strategy.strategy",
     "PhaseMonitor": "profiler.monitor",
     "gather": "autograd.collectives",

@@ -106,3 +106,15 @@ def elements_in(batch: Any) -> int:
     """Of its first few tensors."""
     parts = batch if type(batch) in (list, tuple) and all(type(part) is Tensor for part in batch[:8]) else leaves(batch)
     return sum(part.numel() for part in islice(parts, 8) if isinstance(part, Tensor))
+
+
+def counterparts(part: Any, value: Any, other: Any, _seen: set[int] | None = None) -> Iterator[Any]:
+    """What `other` has in the first place where `value` has the very object `part`, if there is such a place."""
+    seen = set() if _seen is None else _seen
+    if value is part:
+        yield other
+    elif id(value) not in seen:
+        seen.add(id(value))
+        theirs = dict(_parts(other) or ())
+        inner = (counterparts(part, own, theirs[key], seen) for key, own in _parts(value) or () if key in theirs)
+        yield from islice(chain.from_iterable(inner), 1)

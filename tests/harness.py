@@ -141,6 +141,9 @@ def _child(job, environment, pipe, deadline):
         result = job()
     except BaseException:
         result = Raised(traceback.format_exc().replace("^", "").replace("~", ""))
+    for thread in threading.enumerate() if isinstance(result, Raised) else ():  # one may be in a frozen rank's store
+        if thread.name.startswith("dpx"):
+            thread.join(10)
     if leaked := [thread.name for thread in threading.enumerate() if thread.name.startswith("dpx")]:
         result = Raised(f"Leaked threads: {leaked}")
     if faults := _faults_on_simulator(environment):

@@ -36,8 +36,7 @@ class DifferentiableAllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, context: _Context, headers: list[Any], anchor: Tensor | None, *tensors: Tensor) -> Any:
-        sums = [tensor.detach().clone() for tensor in tensors]
-        headers[:] = context.group.all_reduce(sums, headers[0])
+        sums, headers[:] = all_reduce_copies(context.group, tensors, headers[0])
         ctx.context = context
         ctx.save_for_backward(ANCHOR)
         return tuple(sums)
@@ -82,6 +81,12 @@ def all_reduce_gradients(replica: Replica, tensors: Sequence[Tensor], header: An
         return _apply(
             _Context(replica, replica.peers.gradient_group, False, True), ANCHOR, tensors, header, record=True
         )
+
+
+def all_reduce_copies(group: Group, tensors: Sequence[Tensor], header: Any) -> tuple[list[Tensor], list[Any]]:
+    """The same without a graph. The tensors stay as they are."""
+    sums = [tensor.detach().clone() for tensor in tensors]
+    return sums, group.all_reduce(sums, header)
 
 
 def root_at(handle: Tensor) -> tuple[GradientEdge, Tensor]:

@@ -46,6 +46,8 @@ def gather(x: Gathered) -> Gathered:
     """
     if replica := current.replica:
         replica.note_gather()
+    if current.part_of_batch:
+        x = current.part_of_batch.whole(x)
     if isinstance(x, list):
         return _gather_items(replica, x) if replica is not None and replica.has_peers else x
     if not isinstance(x, Tensor):

@@ -15,16 +15,18 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.autograd.accumulation import GradAccumulator, Gradients, WindowWeights, put_gradients, take_gradients
-from lightning_dpx.autograd.all_reduce import all_reduce_gradients
+from lightning_dpx.autograd.all_reduce import all_reduce_copies, all_reduce_gradients
 from lightning_dpx.autograd.backward_pass import BackwardPass
 from lightning_dpx.autograd.graph import Graph, walk_graph
 from lightning_dpx.autograd.loss.parts import SUMMED
 from lightning_dpx.autograd.loss.usual import UsualLoss
 from lightning_dpx.autograd.reducer import Reducer
-from lightning_dpx.autograd.replica import AllReduceKey, Replica, Step, current
+from lightning_dpx.autograd.replica import AllReduceKey, LossReached, Replica, Step, current
 from lightning_dpx.autograd.weights import LossWeight, Number, is_one, values_of
 from lightning_dpx.compat.autograd import EngineCall, inside_torch_func
+from lightning_dpx.compat.batched import is_batched, row_by_row
 from lightning_dpx.compat.patches import assigned
+from lightning_dpx.compat.taint import now_shared
 from lightning_dpx.distributed.group import Group, checked
 from lightning_dpx.profiler.timeline import count, innermost, phase
 
@@ -39,7 +41,7 @@ class BackwardInterceptor:
         self.needs_metadata_exchange = False
         #: What the losses of plain steps are like, if they are read.
         self._usual_loss: UsualLoss | None = None
-        self._via_lightning = self._all_derivatives_global = False
+        self._via_lightning = self._all_derivatives_global = self._in_optimizer = False
         self._observer: Callable[[EngineCall], None] | None = None
         self.begin_step(Step())
 
@@ -50,6 +52,22 @@ class BackwardInterceptor:
     @property
     def parameters(self) -> list[Tensor]:
         return self.reducer.parameters
+
+    @property
+    def is_optimizing(self) -> bool:
+        """Whether the optimizer's own code is running, and not a closure or a hook that it has called."""
+        return self._in_optimizer and self.replica.stepping
+
+    @property
+    def is_alone(self) -> bool:
+        return self.group.size == 1 and not self.replica.peers.run_on_all
+
+    def can_vectorize(self) -> bool:
+        """Whether no replica's graph holds an all-reduce, which could not send a vectorized pass's tensors."""
+        if self.group.size == 1:
+            return self.is_alone
+        own = bool(self.replica.made_collective or self.replica.made_raw_collective or self.replica.all_reduces)
+        return not any(self.group.all_gather_checked("`hvp` with `batched=True`", own))
 
     # What the mode says
 
@@ -88,6 +106,14 @@ class BackwardInterceptor:
     def all_derivatives_global(self) -> AbstractContextManager[None]:
         return assigned(self, "_all_derivatives_global", True)
 
+    def in_optimizer(self) -> AbstractContextManager[None]:
+        return assigned(self, "_in_optimizer", True)
+
+    def in_closure(self) -> AbstractContextManager[None]:
+        """The optimizer is running the user's code, whose derivatives are not its own."""
+        self._global_graph_kept = False
+        return assigned(self, "_in_optimizer", False)
+
     def observed_by(self, observer: Callable[[EngineCall], None] | None) -> AbstractContextManager[None]:
         """Call `observer` before each global pass, and before each that a hook makes outside `local()`."""
         return assigned(self, "_observer", observer)
@@ -115,17 +141,28 @@ class BackwardInterceptor:
                 if self._observer and not current.local_depth and (of_parameters or inside_torch_func()):
                     self._observer(call)
             elif not call.accumulate_grad:
-                wanted = step.second_order or self._all_derivatives_global or self._global_graph_kept
-                if wanted or self.replica.peers.run_on_all:
-                    return self.run(call)
+                if self._is_global_grad():
+                    return row_by_row(self.run, call) if is_batched(call) and not self.is_alone else self.run(call)
             elif step.training:
                 graph = None if self._via_lightning or call.inputs or self.group.size == 1 else walk_graph(call.outputs)
                 if graph is None or graph.all_reduces or self.may_reach_parameters(graph):
+                    if current.rehearsing:
+                        raise LossReached(call.outputs[0])
                     self._global_graph_kept |= call.create_graph
                     return self.run(call, is_loop_pass=is_loop_pass, graph=graph)
             self.made_local_pass |= of_parameters or inside_torch_func()
             with self._on_this_thread():
                 return call.run()
+
+    def _is_global_grad(self) -> bool:
+        """Whether an `autograd.grad` for the parameters is. One in the module's `backward` stands for the loop's
+        pass."""
+        step = self.replica.step
+        for_optimizer = self._in_optimizer or (self._via_lightning and step.second_order)
+        by_option = step.global_derivatives == "all" or (step.global_derivatives == "optimizer" and for_optimizer)
+        return (
+            by_option or self._all_derivatives_global or self._global_graph_kept or bool(self.replica.peers.run_on_all)
+        )
 
     def may_reach_parameters(self, graph: Graph) -> bool:
         return graph.has_hidden_part or any(self.reducer.position(leaf) is not None for leaf in graph.leaves)
@@ -166,7 +203,8 @@ class BackwardInterceptor:
             try:
                 if not call.accumulate_grad:
                     return self._grad(part, **grad_options)
-                return self._backward(part, is_loop_pass, graph)
+                self._backward(part, is_loop_pass, graph)
+                return now_shared(lambda: [parameter.grad for parameter in self.parameters])
             except Exception as error:
                 self._caught = type(error).__name__
                 raise
@@ -349,11 +387,12 @@ class BackwardInterceptor:
         reduce: bool = True,
         replicated: Collection[AllReduceKey] | None = None,
         vectors_fingerprint: list[float] | None = None,
+        rows: int = 0,
     ) -> tuple[Tensor | None, ...]:
         """With `reduce=False`, this replica's weighted part alone.
 
         For a Hessian-vector product, `replicated` holds the all-reduces that the vectors come to first, and the
-        replicas compare the fingerprint.
+        replicas compare the fingerprint. With `rows`, it is for that many vectors, and meets no all-reduce on its way.
         """
         replica, call = self.replica, part.call
         if replicated is None or replica.made_collective or not replica.all_reduces.keys() <= set(replicated):
@@ -366,7 +405,8 @@ class BackwardInterceptor:
             return tuple(results)
         own = [k for k, x in enumerate(call.inputs) if self.reducer.position(x) is not None]
         terms = [None if part.drops_gradients else results[k] for k in own]
-        sums = self._all_reduce(terms, [call.inputs[k] for k in own], part.call.create_graph, vectors_fingerprint)
+        like = [call.inputs[k].expand(rows, *call.inputs[k].shape) if rows else call.inputs[k] for k in own]
+        sums = self._all_reduce(terms, like, part.call.create_graph, vectors_fingerprint)
         if not (part.is_weightless or is_one(part.scale)):
             results = [r if r is None or k in own else r / part.scale for k, r in enumerate(results)]
         for k, total in zip(own, sums):
@@ -388,8 +428,7 @@ class BackwardInterceptor:
         if differentiable:
             sums, headers = all_reduce_gradients(self.replica, dense, header)
         else:
-            sums = [term.detach().clone() for term in dense]  # the engine's results can share memory
-            headers = self.group.all_reduce(sums, header)
+            sums, headers = all_reduce_copies(self.group, dense, header)  # the engine's results can share memory
         fingerprints, missing = zip(*headers)
         if fingerprint and len(set(map(repr, checked(fingerprints)))) > 1:  # as text, so that NaN equals itself
             raise ValueError(

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     training: bool = True
     #: Whether Lightning's loop makes the backward pass and the update.
     automatic: bool = True
+    #: Whether Lightning's pass keeps the gradients' graph.
     second_order: bool = False
     #: The batches in an accumulation window, and whether this is its first and its last.
     window_size: int = 1
@@ -38,6 +39,8 @@ class Step(NamedTuple):
     checks_drift: bool = False
     #: Whether the shards are random samples of the batch, as they are unless it is sorted by length.
     has_random_shards: bool = True
+    #: Whose calls of `torch.autograd.grad` for the parameters are global.
+    global_derivatives: Literal["all", "optimizer", "none"] = "optimizer"
 
 
 class HeaderSource(Protocol):
@@ -235,6 +238,20 @@ class Replica:
         return assigned(self, "replicated", keys)
 
 
+class PartOfBatch(Protocol):
+    """Knows the rest of the batch while a hook has only its first part."""
+
+    def whole(self, part: Any) -> Any:
+        """A tensor or list of the hook's arguments, for all parts that this process has."""
+
+
+class LossReached(BaseException):
+    """Ends the rehearsal of a manual step, before it changes anything. No `except Exception` in the step stops it."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
 class _Current(threading.local):
     """What the calling thread is doing."""
 
@@ -243,6 +260,9 @@ class _Current(threading.local):
     local_depth = 0
     #: The latest `loss_weight` given outside a Trainer.
     items: float | None = None
+    part_of_batch: PartOfBatch | None = None
+    #: Whether it runs a manual step only to get its first loss.
+    rehearsing = False
 
 
 current = _Current()

@@ -1,5 +1,6 @@
 """The insides of torch's autograd, and its fused operations on lists of tensors."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -31,15 +32,34 @@ class EngineCall:
     accumulate_grad: bool
 
     def run(self) -> Any:
+        try:
+            return self._run(tuple(self.grad_outputs))
+        except RuntimeError as error:
+            if re.search("derivative for aten::_(scaled_dot_product|flash_attention|efficient_attention)", str(error)):
+                error.args = (
+                    "The fused attention kernels have no second derivative. Set `DPXStrategy(second_order=True)`, or"
+                    " compute the loss under `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`. torch said:"
+                    f" {error}",
+                )
+            raise
+
+    def _run(self, grad_outputs: tuple[Tensor | None, ...]) -> Any:
         return _run_engine(
             tuple(self.outputs),
-            tuple(self.grad_outputs),
+            grad_outputs,
             self.retain_graph,
             self.create_graph,
             tuple(self.inputs),
             allow_unreachable=self.allow_unreachable,
             accumulate_grad=self.accumulate_grad,
         )
+
+
+class VectorizedCall(EngineCall):
+    """Its `grad_outputs` and its results have a leading dimension, for many products in one pass."""
+
+    def _run(self, grad_outputs: tuple[Tensor | None, ...]) -> Any:
+        return torch._vmap_internals._vmap(super()._run, 0, 0, allow_none_pass_through=True)(grad_outputs)
 
 
 class EnginePatch:

@@ -43,6 +43,7 @@ class Patch(Enum):
     LOADERS = "How loops get their loaders: Lightning would add a `DistributedSampler`, which repeats samples"
     LOGGING = "The class of each `_ResultCollection`, and the logger connector: `self.log` has to cover all replicas"
     LOGGED_TENSOR = "`LightningModule.__to_tensor`: it detaches a logged loss from the graph that holds its divisors"
+    SILENCE = "The module's `log` and the closure's result, while a step runs only for its loss: neither may count"
     HOOKS = "The functions that call hooks: DP watches some, DDP settles logs between two, and a trial skips some"
     SIGNALS = "The handlers of SIGTERM and of SLURM's requeue signal: they would communicate in the middle of a step"
     NO_SYNC = "`no_sync` on the module: code that is written for DDP calls it on `trainer.model`"

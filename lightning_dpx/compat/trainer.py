@@ -274,5 +274,10 @@ def unprofiled_methods(trainer: pl.Trainer) -> dict[str, list[tuple[Any, str]]]:
     }
 
 
+def result_kept(closure: Any) -> AbstractContextManager[None]:
+    """Lightning's closure holds its latest result, for the hooks that end the batch."""
+    return Patch.SILENCE.set(closure, "_result", closure._result) if hasattr(closure, "_result") else nullcontext()
+
+
 def active_results(trainer: pl.Trainer) -> Any:
     return trainer._results

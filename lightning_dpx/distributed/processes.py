@@ -3,9 +3,11 @@
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -268,13 +270,24 @@ def _unexpanded(tensor: Tensor) -> Tensor:
     return tensor.as_strided(sizes, [stride or 1 for stride in tensor.stride()])
 
 
+_NOTICE_S = 10.0
 _world: ProcessGroup | None = None
 
 
-def world() -> ProcessGroup:
-    """All processes, outside a Trainer. The first call for a default process group has to be made by all of them."""
+def world(notice: str) -> ProcessGroup:
+    """All processes, outside a Trainer. The first call for a default process group has to be made by all of them.
+
+    A peer that will never make it looks like one that is slow, so a long wait only prints the `notice`.
+    """
     global _world
     if _world is None or _world.tensors is not dist.group.WORLD:
-        _world = ProcessGroup.of(range(dist.get_world_size()))
+        timer = threading.Timer(_NOTICE_S, partial(print, notice, file=sys.stderr, flush=True))
+        timer.start()
+        try:
+            if "gloo" in dist.get_backend():  # this notices a peer that has exited, as making a group does not
+                dist.all_reduce(torch.zeros(1, device="cpu"))
+            _world = ProcessGroup.of(range(dist.get_world_size()))
+        finally:
+            timer.cancel()
     assert _world is not None
     return _world

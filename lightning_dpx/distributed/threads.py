@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dpx.compat.autograd import scale_all
+from lightning_dpx.compat.taint import now_shared
 from lightning_dpx.distributed.cuda_streams import current_stream, wait_stream
 from lightning_dpx.distributed.flat import add_across, copy_across
 from lightning_dpx.distributed.group import Group, Pending, checked
@@ -89,6 +90,7 @@ class ThreadGroup(Group):
         def wait() -> list[Any]:
             if not call.done:
                 self._threads.wait(self.rank, lambda: call.done, part.purpose)
+            now_shared(lambda: [part.tensors, part.value])
             return [call.parts[rank].value for rank in range(self.size)]
 
         return wait

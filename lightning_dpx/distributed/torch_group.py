@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dpx.compat.distributed import default_group, finished_work
+from lightning_dpx.compat.taint import now_shared
 from lightning_dpx.distributed.cuda_streams import current_stream, wait_stream
 from lightning_dpx.distributed.group import Group
 from lightning_dpx.distributed.threads import ThreadGroup
@@ -57,6 +58,7 @@ class ReplicaProcessGroup(dist.ProcessGroup):
     ) -> Any:
         """`compute` makes this rank's outputs from a list of every rank's inputs."""
         self._on_call()
+        now_shared(lambda: [inputs, outputs])
         group = self._find_group()
         among_threads = group.size == 1 or isinstance(group, ThreadGroup)
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """The conjugate-gradient solver."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,21 +18,29 @@ class Solution(NamedTuple):
 
 
 def solve(
-    apply: Callable[[Tensor], Tensor], b: Tensor, max_iter: int, tolerance: float, start: Tensor | None = None
+    apply: Callable[[Tensor], Tensor],
+    b: Tensor,
+    max_iter: int,
+    tolerance: float,
+    start: Tensor | None = None,
+    radius: float = math.inf,
 ) -> Solution:
     """Minimize ½ xᵀAx − bᵀx for a symmetric A, until the residual's norm is at most `tolerance`·‖b‖.
 
     Along a direction of negative curvature there is no minimum, so the solver stops there with what it has, which still
-    goes downhill. If that happens at once, it moves along b by ‖b‖²/|bᵀAb|, or by b itself where A is flat.
+    goes downhill. If that happens at once, it moves along b by ‖b‖²/|bᵀAb|, or by b itself where A is flat. It also
+    stops where ‖x‖ reaches `radius` (Steihaug, 1983). It begins at the best point on the way to `start`.
 
     >>> solve(lambda v: torch.tensor([2.0, 4.0]) * v, torch.tensor([2.0, 2.0]), max_iter=2, tolerance=0).x
     tensor([1.0000, 0.5000])
     """
     x, residual, products = torch.zeros_like(b), b, 0
-    if start is not None:
-        from_start, products = b - apply(start), 1
-        if from_start @ from_start < b @ b:
-            x, residual = start, from_start
+    if start is not None and (slope := float(start @ b)) > 0:
+        image, products = apply(start), 1
+        if (curvature := float(start @ image)) > 0:
+            length = min(slope / curvature, 1.0, radius / float(start.norm()))
+            x, residual = length * start, b - length * image
+    moved = residual is not b
     direction, squared, enough = residual, float(residual @ residual), tolerance**2 * float(b @ b)
     for iteration in range(max_iter):
         if squared <= enough:
@@ -39,24 +48,24 @@ def solve(
         image = apply(direction)
         products += 1
         curvature = float(direction @ image)
-        if curvature <= 0 and iteration:
+        if curvature <= 0 and (iteration or moved):
             break
         length = squared / abs(curvature) if curvature else 1.0
-        x, residual = x + length * direction, residual - length * image
-        if curvature <= 0:
+        room = _room(x, direction, radius)
+        x, residual = x + min(length, room) * direction, residual - min(length, room) * image
+        if curvature <= 0 or length >= room:
             break
         before, squared = squared, float(residual @ residual)
         direction = residual + (squared / before) * direction
     return Solution(x, residual, products)
 
 
-def as_vector(tensors: Sequence[Tensor]) -> Tensor:
-    flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-    return flat.to(torch.promote_types(flat.dtype, torch.float32))
-
-
-def shaped_like(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    return [part.view(x.shape).to(x.dtype) for part, x in zip(vector.split([x.numel() for x in like]), like)]
+def _room(x: Tensor, direction: Tensor, radius: float) -> float:
+    """How far x can go along `direction` before its norm is `radius`."""
+    if radius == math.inf:
+        return radius
+    xx, xd, dd = torch.stack([x @ x, x @ direction, direction @ direction]).tolist()
+    return (math.sqrt(max(0.0, xd * xd + dd * (radius * radius - xx))) - xd) / dd if dd else 0.0
 
 
 def check_positive(optimizer: str, zero_too: bool = False, **values: float) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dpx.autograd.derivatives import grad, products
-from lightning_dpx.optim.cg import as_vector, check_positive, shaped_like, solve
+from lightning_dpx.autograd.vectors import as_vector, shaped_like
+from lightning_dpx.optim.cg import check_positive, solve
 
 
 class CGD(Optimizer):

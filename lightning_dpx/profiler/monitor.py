@@ -1,7 +1,6 @@
 """`PhaseMonitor`: connects the timelines to Lightning and to the loggers."""
 
 import os
-import re
 import sys
 import time
 from functools import partial
@@ -11,6 +10,7 @@ import lightning.pytorch as pl
 from typing_extensions import override
 
 from lightning_dpx.compat import trainer as inside
+from lightning_dpx.compat.transport import is_missing_peer
 from lightning_dpx.profiler import process
 from lightning_dpx.profiler.reporter import amend, harmless
 from lightning_dpx.profiler.timed_run import TimedRun
@@ -18,8 +18,6 @@ from lightning_dpx.report.model import Report
 
 # How long the end of a run waits for other ranks' timings, and how long if it ends with an exception.
 _PATIENCE_S, _HASTE_S = 5.0, 0.5
-# What a rank gets from the transport when it has waited too long, or a peer has.
-_GAVE_UP = "[Tt]imed out|timeout|by peer|pair closure"
 
 
 class PhaseMonitor(pl.Callback):
@@ -31,7 +29,7 @@ class PhaseMonitor(pl.Callback):
 
     Args:
         dirpath: Where `report.json` and `trace.json` go. By default that is `dpx/` beside the TensorBoard logger's
-        files, or with other loggers under the Trainer's root folder.
+            files, or with other loggers under the Trainer's root folder.
     """
 
     _first_fit = True
@@ -70,7 +68,7 @@ class PhaseMonitor(pl.Callback):
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         diagnosis = self._run and self._run.lookout.diagnosis
-        if diagnosis and isinstance(exception, RuntimeError) and re.search(_GAVE_UP, str(exception)):
+        if diagnosis and is_missing_peer(exception):
             exception.args = (f"{diagnosis.text}\nThe transport said: {exception}",)
         error = f"{type(exception).__name__}: {exception}".strip(": ").splitlines()[0][:500]
         if self._run is None and self.report and trainer.state.fn == "fit":  # a hook has failed after training

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lightning_dpx.compat.transport import is_lost_peer
 from lightning_dpx.profiler.courier import Courier, within
 from lightning_dpx.profiler.recorder import Collector, TimingMessage
 from lightning_dpx.profiler.stuck import Lookout
@@ -24,7 +25,6 @@ _TICK_S = 0.5
 _RAREST_S = 5.0
 # How long the end of a run waits for the last write.
 _WRITE_S = 60.0
-_TRANSPORT_ERRORS = ("by peer", "Broken pipe", "pair closure", "Socket closed", "remote process exited")
 
 
 @contextmanager
@@ -164,7 +164,7 @@ class Reporter:
         figures = self._collector.summary.figures(facts.pop("device_clock"))
         report = {**facts, **figures}
         errors = [f"rank {rank}: " * bool(rank) + message.error for rank, message in latest.items() if message.error]
-        error = min(errors, key=lambda line: any(phrase in line for phrase in _TRANSPORT_ERRORS), default=None)
+        error = min(errors, key=is_lost_peer, default=None)
         report.update(
             global_batch=facts["global_batch"] or report["global_batch"],
             aside_s={

@@ -38,6 +38,10 @@ class ProfiledRun:
         """Why the result is not one device's."""
         return []
 
+    def curvature(self) -> dict[str, list[list[float]]]:
+        """What a `CurvatureMonitor` has measured: by name, pairs of a step and a value."""
+        return {}
+
     def shard_sizes(self) -> tuple[int, ...]:
         """The real samples of each replica in the latest batch, if they are counted."""
         return ()

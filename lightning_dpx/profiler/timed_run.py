@@ -146,6 +146,7 @@ class TimedRun:
             **self._constants,
             "global_batch": self._runner.global_batch(),
             "aside_s": {"startup": self._startup_s, "warmup": 0.0, **asides},
+            "curvature": self._runner.curvature(),
             "differences": self._runner.known_differences(),
             "busy_cores": (time.process_time() - self._cpu_at_warm)
             / max(time.perf_counter() - self._wall_at_warm, 1e-9),

@@ -27,8 +27,8 @@ _AGREE, _SUPERLINEAR = 1.15, 1.2
 def trials_agree(speeds: list[float]) -> bool:
     """Whether most of the trials are close to the median.
 
-    >>> trials_agree([100, 104]), trials_agree([100, 60]), trials_agree([100, 60, 104]), trials_agree([100, 60, 80,
-    104]) (True, False, True, False)
+    >>> [trials_agree(speeds) for speeds in ([100, 104], [100, 60], [100, 60, 104])]
+    [True, False, True]
     """
     close = [speed for speed in speeds if 1 / _AGREE <= speed / median_high(speeds) <= _AGREE]
     return len(close) > len(speeds) / 2

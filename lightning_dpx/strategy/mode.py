@@ -1,7 +1,8 @@
 """How a run goes on one device, which DP and DDP then vary."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -17,11 +18,12 @@ from lightning_dpx.autograd import batchnorm
 from lightning_dpx.autograd.interceptor import BackwardInterceptor, route
 from lightning_dpx.autograd.reducer import Reducer
 from lightning_dpx.autograd.replica import Replica, Step, current
+from lightning_dpx.autograd.trials import trials
 from lightning_dpx.compat import loops
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.autograd import EnginePatch
 from lightning_dpx.compat.loop_hooks import LoopHooks
-from lightning_dpx.compat.patches import Patch, warning_ignored
+from lightning_dpx.compat.patches import Patch, assigned, warning_ignored
 from lightning_dpx.compat.strategy import BaseStrategy, ReplicaView
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.distributed import drift
@@ -30,26 +32,24 @@ from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
 from lightning_dpx.profiler.run import ProfiledRun
 from lightning_dpx.profiler.timeline import phase
 from lightning_dpx.strategy import metric_sync, second_order
+from lightning_dpx.strategy.closures import Closure, loss_in, split_step, with_loss
 from lightning_dpx.strategy.differences import Differences
 from lightning_dpx.strategy.loaders import Loaders
 from lightning_dpx.strategy.options import Options
 from lightning_dpx.strategy.parameters import ParameterWatch
+from lightning_dpx.strategy.rehearsal import Probe, for_rehearsal, rehearse, unlogged
 from lightning_dpx.strategy.resume import OwnState, ResumeState
 
 T = TypeVar("T")
-Closure = Callable[[], Any]
 
+_MOST_POINTS = 512
+_GLOBAL_DERIVATIVES: dict[bool | None, Any] = {True: "all", None: "optimizer", False: "none"}
 _PRECISION_CONTEXTS = {
     "training_step": "train_step_context",
     "validation_step": "val_step_context",
     "test_step": "test_step_context",
     "predict_step": "predict_step_context",
 }
-
-
-def closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | None:
-    """The closure that an optimizer's `step` was called with. Some optimizers take a loss in its place."""
-    return kwargs.get("closure") or next(filter(callable, args[:1]), None)
 
 
 def _group_of_step() -> Group:
@@ -77,10 +77,12 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         #: Undoes, when closed, all that the mode has done to the Trainer, the module and torch.
         self.cleanup = ExitStack()
         self._step, self._training_batches = Step(), 0
-        self._second_order = self._requeue_asked = self._updating = self._updated = False
+        self._second_order = self._requeue_asked = self._updating = self._updated = self._in_trial = False
+        self._probe: Probe | None = None
+        self._curvature: dict[str, list[list[float]]] = {}
         self._optimizers: list[Any] = []
         self._optimizer_patches = self.cleanup.enter_context(ExitStack())
-        self._graph_warning = self.cleanup.enter_context(ExitStack())
+        self._for_second_order = self.cleanup.enter_context(ExitStack())
 
     # Life cycle
 
@@ -121,15 +123,20 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
         """Once there are optimizers."""
         hooks = ("on_before_backward", "backward", "on_after_backward") if self.fitting else ()
         self.reduces_every_batch = any(inside.has_hook(self.trainer, hook) for hook in hooks)
-        self._second_order = self.fitting and second_order.is_wanted(
-            self.trainer, self.options, self.strategy.num_replicas
-        )
+        self._follow_optimizers()
+
+    def _follow_optimizers(self) -> None:
+        self._for_second_order.close()
+        enter, replicas = self._for_second_order.enter_context, self.strategy.num_replicas
+        self._second_order = self.fitting and second_order.is_wanted(self.trainer, self.options, replicas)
+        if self._second_order or self.options.second_order:
+            enter(sdpa_kernel(SDPBackend.MATH))  # the fused attention kernels have no second derivative
+        if self._second_order:
+            enter(warning_ignored(r"Using backward\(\) with create_graph=True"))  # we break the cycle that it warns of
+            enter(second_order.own_steps_marked(self.trainer))
 
     def begin_epoch(self) -> None:
-        self._second_order = second_order.is_wanted(self.trainer, self.options, self.strategy.num_replicas)
-        self._graph_warning.close()
-        if self._second_order:  # we break the cycle that it warns of
-            self._graph_warning.enter_context(warning_ignored(r"Using backward\(\) with create_graph=True"))
+        self._follow_optimizers()
         self._parameter_watch.invalidate()
 
     def fail(self, exception: BaseException) -> None:
@@ -157,6 +164,16 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
 
     def known_differences(self) -> list[dict[str, str]]:
         return self.differences.for_report()
+
+    def note_curvature(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            points = self._curvature.setdefault(name, [])
+            if len(points) >= _MOST_POINTS:
+                del points[1::2]
+            points += [[step, value]] * math.isfinite(value)
+
+    def curvature(self) -> dict[str, list[list[float]]]:
+        return {name: list(points) for name, points in self._curvature.items()}
 
     def global_batch(self) -> int | None:
         return self.loaders.global_batch
@@ -192,13 +209,14 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
             self._step.number + 1,
             training,
             automatic,
-            training and self._second_order,
+            training and (self._second_order or self._probe is not None) and not self._in_trial,
             window_size,
             opens_window=training and (window_size == 1 or self.trainer.fit_loop.batch_idx % window_size == 0),
             closes_window=window_size == 1 or inside.closes_window(self.trainer),
             reduces_every_batch=self.reduces_every_batch,
             checks_drift=training and drift.is_due(self._training_batches),
             has_random_shards=self.options.lengths is None,
+            global_derivatives=_GLOBAL_DERIVATIVES[self.options.second_order] if training else "none",
         )
         for interceptor, samples in zip(interceptors, self._local_samples()):
             interceptor.begin_step(self._step, samples)
@@ -210,16 +228,35 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
     def _precision(self, name: str) -> AbstractContextManager[Any]:
         return getattr(self.strategy.precision_plugin, _PRECISION_CONTEXTS[name])()
 
-    def _twice_differentiable(self) -> AbstractContextManager[Any]:
-        """The fused attention kernels have no second derivative."""
-        return sdpa_kernel(SDPBackend.MATH) if self._second_order else nullcontext()
-
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._probe_if_asked(name, args, kwargs)
         self._begin_step(name, [self.interceptor])
-        with self._twice_differentiable():
-            output = self._call_step(name, args, kwargs)
+        output = self._call_step(name, args, kwargs)
         self._end_step(output)
         return output
+
+    def probe_next_step(self, probe: Probe) -> None:
+        """Before the next training step, give `probe` each replica's loss from a rehearsal of it."""
+        self._probe = probe
+
+    def _probe_if_asked(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._probe is not None and name == "training_step":
+            with phase["hvp"], for_rehearsal(self.trainer, self._own_devices()):
+                self._rehearse(self._probe, name, args, kwargs)
+            self._probe = None
+
+    def _own_devices(self) -> Sequence[torch.device]:
+        return [self.device]
+
+    def _rehearse(self, probe: Probe, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._begin_step(name, [self.interceptor])
+        rehearse(
+            self.module,
+            self.interceptor,
+            lambda batch: self._call_step(name, (batch, *args[1:]), kwargs),
+            args[0],
+            probe,
+        )
 
     def _call_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._precision(name):
@@ -257,13 +294,8 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
     def _adopt_optimizers(self) -> None:
         """Under manual optimization, have every call of an optimizer's `step` go through `update`."""
 
-        def through_update(optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            closure = closure_among(args, kwargs)
-            if closure is None:
-                return self.update(optimizer, lambda _: step(*args, **kwargs), None)
-            if "closure" in kwargs:
-                return self.update(optimizer, lambda wrapped: step(*args, **{**kwargs, "closure": wrapped}), closure)
-            return self.update(optimizer, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
+        def through_update(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return self.update(optimizer, *split_step(step, args, kwargs))
 
         self._optimizers = self.strategy.all_optimizers
         self._optimizer_patches.close()
@@ -278,7 +310,11 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
             return step(closure)
         self._updating = True
         try:
-            with self._twice_differentiable(), nullcontext() if self._step.automatic else phase["optimizer"]:
+            with (
+                nullcontext() if self._step.automatic else phase["optimizer"],
+                self.interceptor.in_optimizer(),
+                assigned(trials, "context", partial(self._trial, closure)),
+            ):
                 return self._update(optimizer, step, closure)
         finally:
             self._updating, self._updated = False, True
@@ -288,9 +324,16 @@ class Mode(LoopHooks, ProfiledRun, OwnState):
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
         return step(closure and partial(self._run_closure, closure))
 
-    def _run_closure(self, closure: Closure) -> Any:
-        with nullcontext() if self._step.automatic else phase["forward"]:
-            return self.end_closure(closure())
+    def _run_closure(self, closure: Closure, /, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if self._step.automatic else phase["forward"], self.interceptor.in_closure():
+            result = closure(*args, **kwargs)
+            return with_loss(result, self.end_closure(loss_in(result)))
+
+    @contextmanager
+    def _trial(self, closure: Closure | None) -> Iterator[None]:
+        """For an evaluation that only tries a point out. It keeps no graph, and is not what logs and hooks get."""
+        with unlogged(self.trainer), inside.result_kept(closure), assigned(self, "_in_trial", True):
+            yield
 
     # What the strategy shows the calling thread
 

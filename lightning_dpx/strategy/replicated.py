@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from lightning_dpx.autograd import batchnorm
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
 from lightning_dpx.autograd.loss.reader import Source
-from lightning_dpx.autograd.replica import Replica
+from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.loop_hooks import ShardedLoopHooks
 from lightning_dpx.compat.modules import is_batch_norm, local_batch_norms
 from lightning_dpx.compat.nodes import keeping_operands
+from lightning_dpx.compat.patches import assigned
 from lightning_dpx.compat.results import noting_sources
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.pieces import Pieces
@@ -123,7 +124,11 @@ class Replicated(Mode, ShardedLoopHooks):
         if len(self.batch.inputs()) < 2:
             yield
             return
-        with hook_guard.ShardTracker(hook, arguments) as tracker, self.logs.vetted_by(tracker.vet):
+        with (
+            hook_guard.ShardTracker(hook, arguments, self.batch.inputs()[1:]) as tracker,
+            self.logs.vetted_by(tracker.vet),
+            assigned(current, "part_of_batch", tracker),
+        ):
             yield
 
     def transferred(self, batch: Any) -> None:

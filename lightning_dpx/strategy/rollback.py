@@ -1,9 +1,12 @@
-"""Taking back what a step has done to its module, so that a batch that ran out of memory can be run again."""
+"""Taking back what a step has done to its module, so that it can be run again."""
 
+import random
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,13 +19,15 @@ _MOST_BYTES, _MOST_ITEMS = 1 << 20, 4096
 
 
 class Rollback:
-    """Covers metrics, buffers, attributes, and the lists, dicts and small tensors in those. Listing the module's parts
-    takes too long to do at every step, so this is made anew only now and then."""
+    """Covers metrics, buffers, random generators, attributes, and the lists, dicts and small tensors in those. Listing
+    the module's parts takes too long to do at every step, so this is made anew only now and then."""
 
-    def __init__(self, module: nn.Module, callbacks: Sequence[Any]) -> None:
+    def __init__(self, module: nn.Module, callbacks: Sequence[Any], more: Sequence[dict[str, Any]] = ()) -> None:
+        """`more` holds the attributes of other objects."""
         parts = [part for part in module.modules() if not isinstance(part, METRICS)]
         self._metrics = metrics_in([module, *callbacks])
         self._attributes = [vars(part) for part in parts if not type(part).__module__.startswith("torch.nn.")]
+        self._attributes += more
         self._buffers = list(filter(None, map(own_buffers, parts)))
         self._copies: list[Tensor] = []
 
@@ -42,7 +47,7 @@ class Rollback:
             if [(x.shape, x.dtype, x.device) for x in tensors] != [(x.shape, x.dtype, x.device) for x in self._copies]:
                 self._copies = [torch.empty_like(x) for x in tensors]
             copy_all(self._copies, tensors)
-        restorers = list(map(saved_state, self._metrics))
+        restorers = [*map(saved_state, self._metrics), *filter(None, map(_saved_generator, values))]
 
         def restore() -> None:
             for table, content in contents:
@@ -61,6 +66,14 @@ class Rollback:
                 restorer()
 
         return restore
+
+
+def _saved_generator(value: Any) -> Callable[[], Any] | None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def _is_plain(tensor: Tensor) -> bool:

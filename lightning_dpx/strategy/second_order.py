@@ -1,10 +1,18 @@
 """Telling when an optimizer needs second derivatives, and refusing what cannot give them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import lightning.pytorch as pl
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_dpx.autograd.interceptor import current_interceptor
+from lightning_dpx.compat.patches import Patch
+from lightning_dpx.strategy.closures import split_step
 from lightning_dpx.strategy.options import Options, shown
 
 # Optimizers that differentiate gradients but do not say so, by package and class.
@@ -22,11 +30,50 @@ def _needs_curvature(candidate: Any) -> bool:
     return declared or not classes.isdisjoint(_KNOWN)
 
 
+def _is_optimizer(candidate: Any) -> bool:
+    return hasattr(type(candidate), "step") and not isinstance(candidate, nn.Module | LRScheduler)
+
+
+def _held_by(owner: Any) -> Iterable[Any]:
+    for value in getattr(owner, "__dict__", {}).values():
+        yield from filter(_is_optimizer, value[:8] if isinstance(value, list | tuple) else [value])
+
+
 def _candidates(trainer: pl.Trainer) -> Iterable[Any]:
-    """The Trainer's optimizers, and those that the module keeps as attributes because Lightning will not take them."""
-    yield from trainer.optimizers
-    for value in vars(trainer.lightning_module).values():
-        yield from value[:8] if isinstance(value, list | tuple) else [value]
+    """The Trainer's optimizers, those that the module keeps as attributes because Lightning will not take them, and any
+    that one of these wraps."""
+    found = [*trainer.optimizers, *_held_by(trainer.lightning_module)]
+    for candidate in found:
+        found += [inner for inner in _held_by(candidate) if not any(inner is known for known in found)]
+    return found
+
+
+@contextmanager
+def own_steps_marked(trainer: pl.Trainer) -> Iterator[None]:
+    """Have the interceptor know when a second-order optimizer that Lightning does not step is running. Its class is
+    patched, since DP's replicas have copies of it."""
+    classes = {type(each) for each in _candidates(trainer) if _needs_curvature(each)}
+    with ExitStack() as stack:
+        for cls in classes - set(map(type, trainer.optimizers)):
+            stack.enter_context(Patch.OPTIMIZER.set(cls, "step", _marked(cls.step)))
+        yield
+
+
+def _marked(step: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(step)
+    def marked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        call, closure = split_step(MethodType(step, optimizer), args, kwargs)
+        if (interceptor := current_interceptor()) is None:
+            return call(closure)
+
+        def users_own(*args: Any, **kwargs: Any) -> Any:
+            with interceptor.in_closure():
+                return closure and closure(*args, **kwargs)
+
+        with interceptor.in_optimizer():
+            return call(closure and users_own)
+
+    return marked
 
 
 def is_wanted(trainer: pl.Trainer, options: Options, replicas: int) -> bool:

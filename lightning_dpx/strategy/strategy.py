@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_dpx.autograd import collectives
-from lightning_dpx.autograd.replica import Replica
+from lightning_dpx.autograd.replica import LossReached, Replica, current
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.strategy import BaseStrategy, ReplicaView
 from lightning_dpx.profiler.monitor import PhaseMonitor
@@ -54,8 +54,8 @@ class DPXStrategy(BaseStrategy):
         micro_batch: The most samples in one call of a step. A shard then takes several calls, and is still one batch to
             Lightning. "auto" cuts when a device runs out of memory, and with `lengths` where that saves time.
         lengths: Each training sample's length, or a function from any dataset to its samples' lengths. Each global
-        batch is then shared out by length, which saves padding. balance: Whether faster devices take more of each
-        global batch.
+            batch is then shared out by length, which saves padding.
+        balance: Whether faster devices take more of each global batch.
 
     The other arguments are those of `DDPStrategy`.
     """
@@ -300,6 +300,8 @@ class DPXStrategy(BaseStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if current.rehearsing:
+            raise LossReached(closure_loss)
         return self._running.backward(closure_loss, optimizer, args, kwargs)
 
     @override

@@ -7,7 +7,6 @@ from statistics import median
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hessian_eigenthings.operators.distributed.ddp import DDPHessianOperator
 from measuring import quietly, rounds, show
 from torch import nn
 from workloads import conv_net, mlp
@@ -29,6 +28,10 @@ def _ours(net, batch, vectors, flat):
     return [hvp(loss, params, vector) for vector in vectors]
 
 
+def _batched(net, batch, vectors, flat):
+    return hvp(_loss(net, batch), net.parameters(), vectors, batched=True)
+
+
 def _by_hand(net, batch, vectors, flat):
     params = list(net.parameters())
     gradients = torch.autograd.grad(_loss(net, batch), params, create_graph=True)
@@ -36,6 +39,8 @@ def _by_hand(net, batch, vectors, flat):
 
 
 def _eigenthings(net, batch, vectors, flat):
+    from hessian_eigenthings.operators.distributed.ddp import DDPHessianOperator
+
     operator = DDPHessianOperator(net, [batch], _loss)
     return [operator.matvec(vector) for vector in flat]
 
@@ -47,6 +52,8 @@ def _timed(way, model, shape, ranks):
         net, batch = model(), (torch.randn(shape), torch.randint(10, shape[:1]))
         vectors = [[torch.randn_like(p) for p in net.parameters()] for _ in range(20)]
         flat, times = [nn.utils.parameters_to_vector(vector) for vector in vectors], []
+        if way is _batched:
+            vectors = list(map(torch.stack, zip(*vectors)))
         for _ in range(5 if ranks > 1 else 15):
             start = time.perf_counter()
             way(net, batch, vectors, flat)
@@ -68,4 +75,11 @@ def one_device():
         show(f"20 products on one device, {name}", rounds({key: _timed(way, *model, 1) for key, way in ways.items()}))
 
 
-CASES = [two_ranks, one_device]
+def batched():
+    models = {"MLP": MODELS["MLP"], "small MLP": (lambda: mlp(16, 32, 32, 10, activation=nn.Tanh), (64, 16))}
+    for name, model in models.items():
+        ways = {"a loop of hvp": _ours, "batched=True": _batched}
+        show(f"20 products on two ranks, {name}", rounds({key: _timed(way, *model, 2) for key, way in ways.items()}))
+
+
+CASES = [two_ranks, one_device, batched]

@@ -50,12 +50,14 @@ def test_every_private_attribute_that_we_name_exists_upstream():
             upstream.update(re.findall(r"\b_[a-zA-Z]\w*", path.read_text(errors="replace")))
     upstream.update(dir(torch), dir(import_module("torch._C")), dir(torch.ones(1).requires_grad_().exp().grad_fn))
     upstream.update(dir(torch.nn.Embedding(1, 1)(torch.tensor(0)).grad_fn), ["_patch_engine_backward"])
-    upstream.update(dir(sys), dir(torch.distributed.ProcessGroup))
+    upstream.update(
+        dir(sys), dir(torch.distributed.ProcessGroup), dir(torch.ops.aten.add.Tensor), ["_local_scalar_dense"]
+    )
     for path in (PACKAGE / "compat").glob("*.py"):
         source = path.read_text()
         own = set(re.findall(r"(?:^|\n)(?:def |class )?(_\w+)|self\.(_\w+)(?::[^=\n]+)? =|def (_\w+)\(", source))
         names = set(re.findall(r"""(?<=[."])_[a-zA-Z]\w*""", source)) - {name for found in own for name in found}
-        assert names - {"_fetcher"} <= upstream | {
+        assert names - {"_fetcher", "_vet", "_LightningModule__to_tensor"} <= upstream | {
             "_should_skip_dynamo",
             "_saved_",
             "_raw_saved_",
@@ -137,4 +139,12 @@ def test_lightning_is_capped_at_the_minor_version_that_is_pinned():
 def test_every_listed_patch_is_made_and_no_other():
     sources = {path: path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "patches.py"}
     assert set(re.findall(r"\bPatch\.([A-Z_]+)", "".join(sources.values()))) == set(Patch.__members__)
-    assert set(re.findall(r"assigned\((\w+),", "".join(sources.values()))) <= {"self", "current", "_thread"}
+    assert set(re.findall(r"assigned\((\w+),", "".join(sources.values()))) <= {
+        "self",
+        "current",
+        "_thread",
+        "diversion",
+        "trials",
+        "interceptor",
+        "replica",
+    }

@@ -1,7 +1,9 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 from lightning_dpx import hvp
 from lightning_dpx.optim import CGD, NewtonCG
@@ -104,3 +106,51 @@ def test_misuse_names_the_fix():
         NewtonCG([x], damping=-1)
     with pytest.raises(ValueError, match="one vector for each parameter"):
         hvp(x @ y, [x, y], [x])
+
+
+def accuracy_on_digits(optimizer, batch_size, seed, activation=torch.nn.Tanh):
+    data = load_digits()
+    x, y = torch.tensor(data.data, dtype=torch.float32) / 16, torch.tensor(data.target)
+    torch.manual_seed(seed)
+    net = torch.nn.Sequential(torch.nn.Linear(64, 32), activation(), torch.nn.Linear(32, 10))
+    optimizer, order = optimizer(net.parameters()), torch.randperm(len(x))
+
+    def closure(rows):
+        loss = torch.nn.functional.cross_entropy(net(x[rows]), y[rows])
+        for p, slope in zip(net.parameters(), torch.autograd.grad(loss, list(net.parameters()), create_graph=True)):
+            p.grad = slope
+        return loss
+
+    for rows in order[360:].repeat(2).split(batch_size):
+        optimizer.step(partial(closure, rows))
+    return (net(x[order[:360]]).argmax(1) == y[order[:360]]).float().mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_size", "activation"),
+    [({}, 32, torch.nn.Tanh), ({"adaptive": False}, 16, torch.nn.ReLU), ({"damping": 0.01}, 32, torch.nn.ReLU)],
+)
+def test_newton_keeps_up_with_adam_on_small_batches(options, batch_size, activation):
+    ours, adams = (
+        accuracy_on_digits(optimizer, batch_size, 0, activation)
+        for optimizer in (partial(NewtonCG, **options), torch.optim.Adam)
+    )
+    assert ours > max(0.85, adams - 0.02)
+
+
+def test_newtons_bound_widens_for_a_minimum_that_is_far_away():
+    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    optimizer, closure = NewtonCG([x]), with_graph(x, lambda x: (x - 1000).square().sum())
+    optimizer.step(closure)
+    assert x.norm().item() == pytest.approx(0.25)
+    for _ in range(30):
+        optimizer.step(closure)
+    torch.testing.assert_close(x.detach(), torch.full_like(x, 1000))
+
+
+def test_newton_takes_a_state_of_the_first_release():
+    x = torch.ones(1, requires_grad=True)
+    group = {"lr": 1.0, "damping": 0.1, "max_iter": 10, "tolerance": 1e-6, "adaptive": True, "params": [0]}
+    (optimizer := NewtonCG([x])).load_state_dict({"state": {}, "param_groups": [group]})
+    optimizer.step(with_graph(x, lambda x: x.square().sum()))
+    assert x.item() == pytest.approx(1 - 2 / 2.1, abs=1e-6)

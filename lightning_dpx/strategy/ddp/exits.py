@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,12 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_dpx.compat.transport import is_lost_peer
+
 _GRACE_S = 3.0
-_TRANSPORT_ERRORS = "by peer|Broken pipe|remote process exited|pair closure|Socket closed"
-
-
-def is_lost_peer(error: str) -> bool:
-    return bool(re.search(_TRANSPORT_ERRORS, error))
 
 
 def explain(exception: BaseException, rank: int, verdict: str | None) -> None:

@@ -1,8 +1,8 @@
 """A DDP rank's run."""
 
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.distributed import default_store
 from lightning_dpx.compat.metrics import forget_computed, metrics_in
 from lightning_dpx.compat.modules import shared_state
+from lightning_dpx.compat.patches import assigned
 from lightning_dpx.compat.strategy import ReplicaView
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.rng import RNGStates
@@ -29,6 +30,7 @@ from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.distributed.processes import ProcessGroup
 from lightning_dpx.distributed.torch_group import ReplicaProcessGroup
 from lightning_dpx.strategy import metric_sync, state_watch
+from lightning_dpx.strategy.closures import Closure
 from lightning_dpx.strategy.ddp import exits, predictions
 from lightning_dpx.strategy.ddp.buffers import Buffers
 from lightning_dpx.strategy.ddp.dummy_batch import leaving_no_trace
@@ -37,7 +39,6 @@ from lightning_dpx.strategy.ddp.logs import ProcessLogReducer
 from lightning_dpx.strategy.ddp.stopping import Stopping
 from lightning_dpx.strategy.ddp.watchdog import Watchdog
 from lightning_dpx.strategy.micro_batcher import loss_of
-from lightning_dpx.strategy.mode import Closure
 from lightning_dpx.strategy.replicated import Replicated, with_value
 
 T = TypeVar("T")
@@ -398,9 +399,14 @@ class DDP(Replicated):
         self._enter_step() if manual else self._pause_step()
         return result
 
-    def _run_closure(self, closure: Closure) -> Any:
+    def _run_closure(self, closure: Closure, /, *args: Any, **kwargs: Any) -> Any:
         self._enter_step()
-        return super()._run_closure(closure)
+        return super()._run_closure(closure, *args, **kwargs)
+
+    @contextmanager
+    def _trial(self, closure: Closure | None) -> Iterator[None]:
+        with super()._trial(closure), assigned(self.logs, "loss", self.logs.loss):
+            yield
 
     # Epochs
 

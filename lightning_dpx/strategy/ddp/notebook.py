@@ -19,10 +19,10 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_dpx.compat.strategy import BaseStrategy, Launcher
+from lightning_dpx.compat.transport import is_lost_peer
 from lightning_dpx.data.rng import load_state, save_state
 from lightning_dpx.distributed.replica_threads import sharing_cores
 from lightning_dpx.profiler.courier import within
-from lightning_dpx.strategy.ddp.exits import is_lost_peer
 
 # How long the kernel waits for a rank that has failed to say why.
 _ERROR_WAIT_S = 10.0

@@ -10,6 +10,7 @@ from lightning_dpx.compat.distributed import collective_in_progress
 from lightning_dpx.distributed.call_log import FOREIGN, Call, CallLog, first_conflict, purposes_at
 from lightning_dpx.distributed.group import DivergedError
 from lightning_dpx.distributed.processes import ProcessGroup
+from lightning_dpx.profiler.courier import within
 
 _PERIOD_S = 0.2
 # A call of the store hangs while the rank that hosts it is frozen.
@@ -40,6 +41,10 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
         self._thread.join(_PATIENCE_S)
+        if self._verdict and not self._world.rank:  # the store may end with this process
+            with suppress(RuntimeError):
+                readers = [f"verdict read/{rank}" for rank in range(1, self._world.size)]
+                within(_PATIENCE_S, lambda: self._store.check(readers))
 
     def verdict(self) -> str | None:
         """Which rank was doing what, if any rank has found that they have diverged."""
@@ -51,6 +56,7 @@ class Watchdog:
         with suppress(RuntimeError):  # the store is gone with its rank
             if self._verdict is None and self._store.check(["verdict"]):
                 self._verdict = self._store.get("verdict").decode()
+                self._store.set(f"verdict read/{self._world.rank}", "")
 
     def _watch(self) -> None:
         before, periods = None, 0

@@ -10,6 +10,7 @@ from lightning_dpx.autograd.loss.shares import global_value
 from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.autograd.weights import reduce_values
 from lightning_dpx.compat.results import Entry, LogReducer, Results
+from lightning_dpx.compat.taint import now_shared
 
 
 class ThreadLogReducer(LogReducer):
@@ -45,4 +46,5 @@ class ThreadLogReducer(LogReducer):
             value = global_value(losses, weights, home) if first.reduction == "mean" else None
             if value is None:
                 value = reduce_values(first.reduction, [entry.value.to(home) for entry in entries], weights)
+            now_shared(lambda: [value])  # noqa: B023
             results.store(first._replace(value=value, batch_size=sum(weights)))

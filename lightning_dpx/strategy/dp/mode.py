@@ -22,12 +22,13 @@ from lightning_dpx.distributed import drift
 from lightning_dpx.nested import mapped, moved
 from lightning_dpx.profiler.timeline import Timeline, phase
 from lightning_dpx.strategy import state_watch
-from lightning_dpx.strategy.dp import gradient_guard
+from lightning_dpx.strategy.closures import Closure
+from lightning_dpx.strategy.dp import gradient_guard, update_guard
 from lightning_dpx.strategy.dp.logs import ThreadLogReducer
 from lightning_dpx.strategy.dp.optimizer import OptimizerDriver
 from lightning_dpx.strategy.dp.replicas import Replicas
 from lightning_dpx.strategy.micro_batcher import MicroBatcher, loss_of
-from lightning_dpx.strategy.mode import Closure
+from lightning_dpx.strategy.rehearsal import Probe, rehearse
 from lightning_dpx.strategy.replicated import Replicated, with_value
 
 T = TypeVar("T")
@@ -57,6 +58,8 @@ class DP(Replicated):
         interceptor = BackwardInterceptor(self._new_replica(hooks_run_everywhere=False), Reducer(), "gather")
         self._open(interceptor, ShardContext(len(self.devices), range(len(self.devices))))
         self._optimizer = OptimizerDriver(self.strategy, interceptor, lambda: self.replicas)
+        self._update_guard = update_guard.UpdateGuard(interceptor)
+        self.cleanup.callback(self._update_guard.end_batch)
 
     def start(self) -> None:
         super().start()
@@ -145,10 +148,14 @@ class DP(Replicated):
         shards = super().begin_batch(fetched)
         self.logs.stand_for(sum(self.batch.counts))
         self._scattered = False
+        checked = self.trainer.training and len(shards) > 1 and drift.is_due(self._training_batches)
+        if checked and update_guard.is_needed(self.strategy.all_optimizers, bool(self._hooks)):
+            self._update_guard.begin_batch()
         return shards
 
     def end_batch(self) -> None:
         self._losses, self._returned_loss = [], None
+        self._update_guard.end_batch()
         super().end_batch()
 
     def _scatter(self, dataloader_idx: int) -> None:
@@ -203,11 +210,33 @@ class DP(Replicated):
         self.replicas.refresh(len(self.devices if stale else self.batch.shards), weights=stale)
         self._versions = versions
 
+    def _own_devices(self) -> Sequence[torch.device]:
+        return self.devices
+
+    def _rehearse(self, probe: Probe, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        replicas = self.replicas
+        self._begin_step(name, replicas.interceptors)
+        self._refresh()
+
+        def work(rank: int) -> None:
+            def step(shard: Any) -> Any:
+                return self._call_on(rank, name, (shard, *args[1:]), kwargs)[0]
+
+            with phase["hvp"], inside.running_as(module := replicas.modules[rank], name):
+                rehearse(module, replicas.interceptors[rank], step, self.batch.shards[rank] if rank else args[0], probe)
+            if rank:
+                replicas.metrics.forget(rank)
+
+        with self._precision(name), replicas.metrics.during_step():
+            replicas.run(work, self._active)
+
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._probe_if_asked(name, args, kwargs)
         with phase["scatter"]:
             self._begin_step(name, self.replicas.interceptors)
             replicas, step = self.replicas, self._step
             self._refresh()
+            self._optimizer.begin_step()
             if step.checks_drift and any(map(has_accumulation_hooks, self.interceptor.parameters)):
                 raise RuntimeError(
                     "A parameter has a hook from `register_post_accumulate_grad_hook`, but in DP its gradient is whole"
@@ -223,7 +252,7 @@ class DP(Replicated):
             inspected = replicas.modules[: len(self.batch.shards)] if self._inspecting else []
             snapshots = list(map(state_watch.snapshot, inspected))
             # Some precision contexts set the process's default type, so this one has to outlast those of the threads.
-            with self._twice_differentiable(), self._precision(name):
+            with self._precision(name):
                 with replicas.metrics.during_step():
                     outputs = replicas.run(partial(self._step_of, name, args, kwargs), self._active)
                 with phase["gather"]:
@@ -245,21 +274,21 @@ class DP(Replicated):
                 self.batch.outputs.extend(self._to_root_device(outputs) if self._end_reads_outputs else outputs)
                 return outputs[0]
 
-    def _step_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> list[Any]:
-        module, interceptor, training = (
-            self.replicas.modules[rank],
-            self.replicas.interceptors[rank],
-            self._step.training,
-        )
-
+    def _call_on(self, rank: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         def call(args: tuple[Any, ...]) -> Any:
-            if rank and self._start_reads_batch and not training:
+            if not rank:
+                self._update_guard.mark(args[0])
+            if rank and self._start_reads_batch and not self._step.training:
                 args = (moved(args[0], self.device, self.devices[rank]), *args[1:])
             with self._precision(name):
-                return getattr(module, name)(*args, **kwargs)
+                return getattr(self.replicas.modules[rank], name)(*args, **kwargs)
 
-        with phase["forward" if training else "validation"], inside.running_as(module, name):
-            outputs = self._run_shard(rank, name, (self.batch.shards[rank], *args[1:]) if rank else args, call)
+        return self._run_shard(rank, name, args, call)
+
+    def _step_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> list[Any]:
+        module, interceptor = self.replicas.modules[rank], self.replicas.interceptors[rank]
+        with phase["forward" if self._step.training else "validation"], inside.running_as(module, name):
+            outputs = self._call_on(rank, name, (self.batch.shards[rank], *args[1:]) if rank else args, kwargs)
         self._announce(interceptor.replica, loss_of(outputs[0]), scalings=1)
         interceptor.require_same_outcome()
         if self._step.checks_drift:
@@ -355,12 +384,13 @@ class DP(Replicated):
         return loss
 
     def _update(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None) -> Any:
-        if self.module.automatic_optimization:
-            with self._optimizer.alone(self.batch.counts):
+        with self._update_guard.update(getattr(optimizer, "optimizer", optimizer)):
+            if self.module.automatic_optimization:
+                with self._optimizer.alone(self.batch.counts):
+                    return super()._update(optimizer, step, closure)
+            if not self.replica.has_peers:
                 return super()._update(optimizer, step, closure)
-        if not self.replica.has_peers:
-            return step(closure)
-        return self._optimizer.manual_step(optimizer, step, closure, "on_before_optimizer_step" in self._hooks)
+            return self._optimizer.manual_step(optimizer, step, closure, "on_before_optimizer_step" in self._hooks)
 
     # What the strategy shows the calling thread
 

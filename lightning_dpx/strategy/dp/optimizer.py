@@ -20,9 +20,9 @@ from lightning_dpx.compat.strategy import BaseStrategy
 from lightning_dpx.distributed import drift
 from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.profiler.timeline import phase
+from lightning_dpx.strategy.closures import Closure, loss_in, with_loss
 from lightning_dpx.strategy.dp.optimizer_views import OptimizerView, SchedulerView
 from lightning_dpx.strategy.dp.replicas import Replicas
-from lightning_dpx.strategy.mode import Closure
 from lightning_dpx.strategy.replicated import with_value
 
 # Stands, on a copy, for an input of a derivative that only replica 0 has.
@@ -52,6 +52,10 @@ class OptimizerDriver:
             self._views[key] = OptimizerView(optimizer, lambda: self._replicas().copies[rank - 1].state, step)
         return self._views[key]
 
+    def begin_step(self) -> None:
+        for view in self._views.values():
+            OptimizerView.forget_copies(view)
+
     def manual_step(self, optimizer: Any, step: Callable[[Any], Any], closure: Closure | None, hooked: bool) -> Any:
         """Replica 0's `optimizer.step`, while the others are inside theirs. If it is `hooked`, a hook may edit any
         weight or gradient as it begins."""
@@ -61,12 +65,17 @@ class OptimizerDriver:
         )
         own = [p for group in optimizer.param_groups for p in group["params"]]
 
-        def closure_on_all() -> Any:
+        def closure_on_all(*args: Any, **kwargs: Any) -> Any:
+            def work(rank: int) -> Any:
+                with replicas.interceptors[rank].in_closure():
+                    return closures[rank](*args, **kwargs)
+
             replicas.catch_up(len(counts), own, gradients_too=False)
-            with phase["forward"]:
-                self._losses = replicas.run(lambda rank: closures[rank](), counts)
-            self._loss = with_value(self._losses[0], replicas.global_loss(self._losses, counts))
-            return self._loss
+            with phase["forward"], self._root.in_closure():
+                results = replicas.run(work, counts)
+                self._losses = list(map(loss_in, results))
+                self._loss = with_value(self._losses[0], replicas.global_loss(self._losses, counts))
+            return with_loss(results[0], self._loss)
 
         with self.alone(counts):
             self._result = step(closure and closure_on_all)

@@ -19,6 +19,7 @@ from lightning_dpx.autograd.weights import LossWeight, reduce_values, values_of
 from lightning_dpx.compat.autograd import EngineCall
 from lightning_dpx.compat.modules import is_compiled
 from lightning_dpx.compat.patches import Patch
+from lightning_dpx.compat.taint import now_shared
 from lightning_dpx.distributed.group import GroupOfOne
 from lightning_dpx.distributed.replica_threads import ReplicaThreads, sharing_cores
 from lightning_dpx.distributed.threads import ThreadGroup
@@ -179,6 +180,11 @@ class Replicas:
 
     def global_loss(self, losses: Sequence[Any], counts: Sequence[int]) -> Any:
         """The value of the global batch's loss, from each replica's own or None."""
+        value = self._global_loss(losses, counts)
+        now_shared(lambda: [value])
+        return value
+
+    def _global_loss(self, losses: Sequence[Any], counts: Sequence[int]) -> Any:
         root = self.interceptors[0].replica
         held = [
             (each.replica, loss, LossWeight(samples, each.replica.loss_weight.items))
