@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from lightning_dpx.autograd.replica import Replica
-from lightning_dpx.compat.autograd import inside_backward
+from lightning_dpx.compat.autograd import flatten, inside_backward, unflatten
 from lightning_dpx.distributed.drift import fingerprint
+from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Group
 
 #: An input of every all-reduce of gradients. It gives the node a place in the graph even on a replica whose own part is
@@ -36,7 +37,8 @@ class DifferentiableAllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, context: _Context, headers: list[Any], anchor: Tensor | None, *tensors: Tensor) -> Any:
-        sums, headers[:] = all_reduce_copies(context.group, tensors, headers[0])
+        sums = [tensor.detach().clone() for tensor in tensors]
+        headers[:] = context.group.all_reduce(sums, headers[0])
         ctx.context = context
         ctx.save_for_backward(ANCHOR)
         return tuple(sums)
@@ -84,9 +86,12 @@ def all_reduce_gradients(replica: Replica, tensors: Sequence[Tensor], header: An
 
 
 def all_reduce_copies(group: Group, tensors: Sequence[Tensor], header: Any) -> tuple[list[Tensor], list[Any]]:
-    """The same without a graph. The tensors stay as they are."""
-    sums = [tensor.detach().clone() for tensor in tensors]
-    return sums, group.all_reduce(sums, header)
+    """The same without a graph, as views of one flat copy."""
+    runs = [(run, [tensors[i].detach() for i in run]) for run in pieces(tensors, float("inf"))]
+    flats = [flatten(parts) if parts[1:] else parts[0].reshape(-1).clone() for _, parts in runs]
+    headers = group.all_reduce(flats, header)
+    sums = {i: part for (run, parts), flat in zip(runs, flats) for i, part in zip(run, unflatten(flat, parts))}
+    return [sums[i] for i in range(len(tensors))], headers
 
 
 def root_at(handle: Tensor) -> tuple[GradientEdge, Tensor]:

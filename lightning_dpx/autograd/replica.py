@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_dpx.autograd.loss.parts import Loss
+from lightning_dpx.autograd.loss.parts import Loss, Part
 from lightning_dpx.autograd.loss.reader import LossReader, Source
 from lightning_dpx.autograd.weights import UNREAD, LossWeight, Number, checked_items, values_of
 from lightning_dpx.compat.autograd import EngineCall
@@ -111,6 +111,9 @@ class Replica:
         """`samples` are its own in the step, if its peers do not say that yet."""
         self.step = step
         self._items: float | None = None
+        #: The parts of the closure's latest loss that had a graph, and its latest that had none, as if read.
+        self._closure_parts: list[Part] = []
+        self._trial: tuple[Tensor, Loss] | None = None
         self._all_reduces_made = [0, 0]
         #: Whether this step has made a collective call that a backward pass may have to repeat.
         self.made_collective = False
@@ -164,7 +167,16 @@ class Replica:
 
     def read_loss(self, loss: Any) -> Loss | None:
         """The same for a loss, unless `loss_weight` has said what it weighs."""
-        return self.read(Source.of(loss)) if isinstance(loss, Tensor) and self._items is None else None
+        if not isinstance(loss, Tensor) or self._items is not None:
+            return None
+        return self._trial[1] if self._trial and self._trial[0] is loss else self.read(Source.of(loss))
+
+    def note_closure_loss(self, loss: Any) -> None:
+        """A line search evaluates the closure with no graph to read. The batch is the same, and so is the divisor."""
+        if read := self.read_loss(loss):
+            self._closure_parts = read.parts if len(read.parts) == 1 else []
+        elif self._closure_parts and isinstance(loss, Tensor) and loss.numel() == 1:
+            self._trial = loss, Loss(self._closure_parts, loss.reshape(()))
 
     def loss_behind(self, call: EngineCall) -> Loss | None:
         """The same for the loss that a backward pass starts from."""

@@ -59,7 +59,10 @@ class VectorizedCall(EngineCall):
     """Its `grad_outputs` and its results have a leading dimension, for many products in one pass."""
 
     def _run(self, grad_outputs: tuple[Tensor | None, ...]) -> Any:
-        return torch._vmap_internals._vmap(super()._run, 0, 0, allow_none_pass_through=True)(grad_outputs)
+        def reached(row: tuple[Tensor | None, ...]) -> dict[int, Tensor]:  # `vmap` cannot return None
+            return {k: result for k, result in enumerate(EngineCall._run(self, row)) if result is not None}
+
+        return tuple(map(torch.func.vmap(reached)(grad_outputs).get, range(len(self.inputs))))
 
 
 class EnginePatch:

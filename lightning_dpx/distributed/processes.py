@@ -29,6 +29,8 @@ _MOST_RANKS_IN_BUCKET = 32
 _PIECE_BYTES = 8 << 20
 _UNUSED_TAG = 1 << 20
 _ALL_REDUCE = "an all-reduce"
+# Copying a larger tensor, to put the header beside it, takes longer than a message of the header's own.
+_MOST_COPIED_BYTES = 2 << 20
 
 T = TypeVar("T")
 
@@ -155,7 +157,8 @@ class ProcessGroup(Group):
             message = b"" if header is None else pickle.dumps((_ALL_REDUCE + self.where, header))
             last = runs[-1][0] if message and runs and self.size <= _MOST_RANKS_IN_BUCKET else None
             frames = None
-            if last is not None and last.is_cpu and last.is_floating_point():
+            travels_in_place = last is not None and len(runs[-1]) == 1 and last.nbytes > _MOST_COPIED_BYTES
+            if last is not None and last.is_cpu and last.is_floating_point() and not travels_in_place:
                 # The header rides in the bucket. Each rank fills its own row, a byte to an element, so the sum is
                 # exact.
                 frames = torch.zeros(self.size, FRAME_BYTES, dtype=last.dtype, device="cpu")

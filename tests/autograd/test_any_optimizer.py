@@ -134,7 +134,9 @@ def test_a_closure_with_arguments_and_outputs_under_an_optimizer_that_nobody_kno
     class Cauchy(torch.optim.Optimizer):
         def step(self, closure):
             params, (loss, outputs) = self.param_groups[0]["params"], closure(0.5, backward=False)
-            slopes = torch.autograd.grad(loss, params, create_graph=True)
+            slopes = torch.autograd.grad(2 * loss.ravel(), params, create_graph=True)
+            with torch.no_grad():
+                loss = closure(0.7, backward=False).loss
             bent = torch.autograd.grad(slopes, params, [slope.detach() for slope in slopes])
             for p, slope in zip(params, slopes):
                 p.data -= slope.detach() * loss.item() / (1 + flat(bent).norm())
@@ -142,7 +144,7 @@ def test_a_closure_with_arguments_and_outputs_under_an_optimizer_that_nobody_kno
 
     def training_step(self, batch, batch_idx):
         def closure(scale, backward):
-            loss = scale * F.cross_entropy(outputs := self.net(batch[0]), batch[1])
+            loss = scale * F.cross_entropy(outputs := self.net(batch[0]), batch[1], batch[0].new_tensor([1, 2, 7]))
             if backward:
                 loss.backward()
             return Result(loss, outputs)

@@ -50,6 +50,9 @@ _FLAWS = {
 }
 
 
+_MOST_WRAPPINGS = 4
+
+
 class Source(NamedTuple):
     """A tensor as it was when it was logged."""
 
@@ -60,6 +63,17 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Source":
         return cls(tensor, tensor.grad_fn, version(tensor))
+
+
+def global_loss_behind(output: Any) -> Node | None:
+    """The node of the global loss that a closure has returned, if `output` is a function of that alone."""
+    node = output.grad_fn if isinstance(output, Tensor) and output.numel() == 1 else None
+    for _ in range(_MOST_WRAPPINGS):
+        if node is None or operation(node) == "_Revalued":
+            return node
+        below = list(filter(None, children(node)))
+        node = below[0] if len(below) == 1 else None
+    return None
 
 
 class LossReader:
@@ -101,7 +115,7 @@ class LossReader:
 
     def behind(self, output: Tensor) -> Source:
         """The user's loss that a backward pass from `output` is for."""
-        node, scalings = output.grad_fn, 0
+        node, scalings = global_loss_behind(output) or output.grad_fn, 0
         while node is not None:
             if (announced := self._announced.get(node)) and scalings <= announced[1]:
                 return announced[0]

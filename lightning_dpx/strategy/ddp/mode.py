@@ -384,6 +384,8 @@ class DDP(Replicated):
         if self._step.automatic:
             self._leave_step()
             return self.logs.loss
+        self._announce(self.replica, loss_of(loss), scalings=0)
+        self.replica.note_closure_loss(loss)
         self.logs.offer_loss(None if loss is None else torch.as_tensor(loss, device=self.device))
         self._headers.exchange("the end of the optimizer's closure", self.replica)
         self._note_raw_collectives()

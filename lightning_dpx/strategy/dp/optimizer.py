@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_dpx.autograd.accumulation import take_gradients
 from lightning_dpx.autograd.graph import walk_graph
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.autograd.loss.reader import global_loss_behind
 from lightning_dpx.autograd.replica import Peers
 from lightning_dpx.autograd.weights import LossWeight
 from lightning_dpx.compat.autograd import EngineCall
@@ -25,6 +28,8 @@ from lightning_dpx.strategy.dp.optimizer_views import OptimizerView, SchedulerVi
 from lightning_dpx.strategy.dp.replicas import Replicas
 from lightning_dpx.strategy.replicated import with_value
 
+# Under this key, the global loss's node holds every replica's own.
+_LOSSES = "dpx_losses"
 # Stands, on a copy, for an input of a derivative that only replica 0 has.
 _NOTHING = torch.zeros((), requires_grad=True, device="cpu")
 
@@ -36,9 +41,6 @@ class OptimizerDriver:
         self._strategy, self._root, self._replicas = strategy, root, replicas
         self._views: dict[tuple[int, int], OptimizerView] = {}
         self._result: Any = None
-        #: What each replica's closure has returned, and what the optimizer got for it.
-        self._losses: list[Any] = []
-        self._loss: Any = None
 
     def stand_in(self, rank: int, value: Any) -> Any:
         """What a copy gets for one of the Trainer's optimizers or for its scheduler; None for anything else."""
@@ -67,19 +69,22 @@ class OptimizerDriver:
 
         def closure_on_all(*args: Any, **kwargs: Any) -> Any:
             def work(rank: int) -> Any:
-                with replicas.interceptors[rank].in_closure():
-                    return closures[rank](*args, **kwargs)
+                with (interceptor := replicas.interceptors[rank]).in_closure():
+                    result = closures[rank](*args, **kwargs)
+                    interceptor.replica.note_closure_loss(loss_in(result))
+                    return result
 
             replicas.catch_up(len(counts), own, gradients_too=False)
             with phase["forward"], self._root.in_closure():
                 results = replicas.run(work, counts)
-                self._losses = list(map(loss_in, results))
-                self._loss = with_value(self._losses[0], replicas.global_loss(self._losses, counts))
-            return with_loss(results[0], self._loss)
+                losses = list(map(loss_in, results))
+                loss = with_value(losses[0], replicas.global_loss(losses, counts))
+            if isinstance(loss, Tensor) and loss.grad_fn:
+                vars(loss.grad_fn)[_LOSSES] = losses
+            return with_loss(results[0], loss)
 
         with self.alone(counts):
             self._result = step(closure and closure_on_all)
-        self._losses, self._loss = [], None
         replicas.catch_up(len(counts), self._root.parameters if hooked else own, gradients_too=hooked)
         replicas.threads.dismiss(len(counts))
         return self._result
@@ -107,7 +112,12 @@ class OptimizerDriver:
 
     def _run_on_all(self, counts: tuple[int, ...], call: EngineCall) -> Any:
         positions = [self._root.reducer.position(x) for x in call.inputs]
-        of_closure = len(call.outputs) == 1 and call.outputs[0] is self._loss
+        node = global_loss_behind(call.outputs[0]) if len(call.outputs) == 1 else None
+        losses, factor = getattr(node, _LOSSES, None), None
+        if node and losses:  # the optimizer may have reshaped or scaled the loss
+            edge = GradientEdge(node, 0)
+            (factor,) = replace(call, inputs=[edge], retain_graph=True, accumulate_grad=False).run()
+        of_closure = factor is not None and not factor.requires_grad
         if not of_closure and not (graph := walk_graph(call.outputs, past_all_reduces=False)).all_reduces:
             if not self._root.may_reach_parameters(graph):
                 return call.run()
@@ -122,9 +132,9 @@ class OptimizerDriver:
             inputs = [_NOTHING if i is None else own.parameters[i] for i in positions] if rank else call.inputs
             with phase["backward" if of_closure else "hvp"]:
                 if of_closure:
-                    loss, gradient = self._losses[rank], call.grad_outputs[0]
-                    assert gradient is not None
-                    return own.run(replace(call, outputs=[loss], grad_outputs=[gradient.to(loss)], inputs=inputs))
+                    assert losses and factor is not None
+                    loss = losses[rank]
+                    return own.run(replace(call, outputs=[loss], grad_outputs=[factor.to(loss)], inputs=inputs))
                 if not rank:
                     return own.run(call, LossWeight(1))
                 own.run(replace(call, outputs=(), grad_outputs=(), inputs=inputs), LossWeight(0))
