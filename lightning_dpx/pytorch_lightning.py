@@ -32,6 +32,7 @@ LOADED_TWICE = tuple(
             "loops",
             "progress",
             "results",
+            "shortcuts",
             "strategy",
             "trainer",
         ],

@@ -52,6 +52,8 @@ def _transferred(loop: Any, fetched: Any, dataloader_idx: int) -> list[Any]:
 
 def _on_host(output: Any) -> Any:
     """Lightning moves only what has a method `to`. What is left would stay on each replica's own GPU."""
+    if type(output) is Tensor:
+        return output.cpu()
     return mapped(move_data_to_device(output, "cpu"), Tensor, Tensor.cpu)
 
 
@@ -67,7 +69,7 @@ class ShardedEvaluation(_EvaluationLoop):
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         trainer, hooks, connector = self.trainer, self.hooks, self.trainer._logger_connector
-        stage = "test" if trainer.testing else "validation"
+        stage, step = ("test", "test_step") if trainer.testing else ("validation", "validation_step")
         number = dataloader_idx if self._is_sequential and self.num_dataloaders > 1 else None
         try:
             shards = _transferred(self, batch, dataloader_idx)
@@ -78,10 +80,10 @@ class ShardedEvaluation(_EvaluationLoop):
                 _call_hooks(trainer, f"on_{stage}_batch_start", *kwargs.values())
             self.batch_progress.increment_started()
             if shards:
-                step_args = self._build_step_args_from_hook_kwargs(arguments[0], f"{stage}_step")
-                call._call_strategy_hook(trainer, f"{stage}_step", *step_args)
+                step_args = self._build_step_args_from_hook_kwargs(arguments[0], step)
+                call._call_strategy_hook(trainer, step, *step_args)
             else:
-                hooks.sit_out(f"{stage}_step")
+                hooks.sit_out(step)
             self.batch_progress.increment_processed()
             for output, shard in hooks.batch.each_input(zip(hooks.batch.outputs, hooks.batch.inputs())):
                 kwargs = self._build_kwargs(hooks.for_end_hooks(shard), batch_idx, number)

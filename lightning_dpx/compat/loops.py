@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -11,8 +11,8 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_dpx.compat import shortcuts
 from lightning_dpx.compat.combined_loader import combining
 from lightning_dpx.compat.evaluation_loops import (
     Prediction,
@@ -43,22 +43,10 @@ class _FirstShardFetcher:
         return self._fetcher.done
 
 
-@lru_cache(maxsize=1)
-def _takes_batch_idx(training_step: Any) -> bool:
-    return is_param_in_hook_signature(training_step, "batch_idx", min_args=2)
-
-
 class Epoch(_TrainingEpochLoop):
     """Resumes exactly, and answers SLURM between steps."""
 
     hooks: LoopHooks
-
-    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
-        """As Lightning's, which reads the step's signature anew for every batch."""
-        kwargs["batch"] = batch
-        if _takes_batch_idx(self.trainer.lightning_module.training_step):
-            kwargs["batch_idx"] = batch_idx
-        return kwargs
 
     def on_run_start(self, data_fetcher: Any) -> None:
         resume = self.hooks.resume
@@ -193,7 +181,7 @@ class ShardedFit(Fit):
 def adapt(trainer: pl.Trainer, hooks: LoopHooks) -> ExitStack:
     """Fit the Trainer to a mode until the returned stack is closed."""
     stack, sharded = ExitStack(), isinstance(hooks, ShardedLoopHooks)
-    stack.callback(_takes_batch_idx.cache_clear)
+    stack.enter_context(shortcuts.taken(trainer))
     fit, epoch, predict = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.predict_loop
     evaluations = (epoch.val_loop, trainer.validate_loop, trainer.test_loop)
     for loop in (fit, *evaluations, predict):

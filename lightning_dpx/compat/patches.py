@@ -9,21 +9,27 @@ from typing import Any
 _ABSENT = object()
 
 
-@contextmanager
-def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set `owner.name`, and afterwards put back what the owner itself held, which may be nothing.
+class assigned:
+    """Sets `owner.name`, and afterwards puts back what the owner itself held, which may be nothing.
 
-    This is for an object's own fields. Anything of another package's goes through `Patch`.
+    This is for an object's own fields. Anything of another package's goes through `Patch`. A step enters several, so it
+    is a class: a generator would take three times as long.
     """
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is not _ABSENT:
-            setattr(owner, name, before)
-        elif name in vars(owner):
-            delattr(owner, name)
+
+    __slots__ = ("_before", "_name", "_owner", "_value")
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._before = vars(self._owner).get(self._name, _ABSENT)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before is not _ABSENT:
+            setattr(self._owner, self._name, self._before)
+        elif self._name in vars(self._owner):
+            delattr(self._owner, self._name)
 
 
 class Patch(Enum):
@@ -45,6 +51,7 @@ class Patch(Enum):
     LOGGED_TENSOR = "`LightningModule.__to_tensor`: it detaches a logged loss from the graph that holds its divisors"
     SILENCE = "The module's `log` and the closure's result, while a step runs only for its loss: neither may count"
     HOOKS = "The functions that call hooks: DP watches some, DDP settles logs between two, and a trial skips some"
+    SHORTCUTS = "The calls of empty hooks, and the reading of signatures and moving of logged values at every batch"
     SIGNALS = "The handlers of SIGTERM and of SLURM's requeue signal: they would communicate in the middle of a step"
     NO_SYNC = "`no_sync` on the module: code that is written for DDP calls it on `trainer.model`"
     RANK_ZERO = "`rank_zero_only.rank`, during a DP step: each thread has a rank of its own"

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ThroughputMonitor
 from lightning.pytorch.strategies import ddp
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.data_connector import _worker_check
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_dpx.compat.patches import Patch
@@ -218,8 +219,10 @@ def train_without_end(trainer: pl.Trainer, after_pass: Callable[[], None]) -> No
 
 def batch_in_progress(trainer: pl.Trainer) -> tuple[str, int]:
     """The stage, and the number in it of the batch that has just been fetched."""
-    loop: Any = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
-    stage = "training" if trainer.training else "prediction" if trainer.predicting else "evaluation"
+    if trainer.state.stage is RunningStage.TRAINING:
+        return "training", trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    loop: Any = trainer.predict_loop if trainer.state.stage is RunningStage.PREDICTING else trainer._evaluation_loop
+    stage = "prediction" if loop is trainer.predict_loop else "evaluation"
     return stage, loop.batch_progress.current.ready
 
 

@@ -92,6 +92,7 @@ class Replicated(Mode, ShardedLoopHooks):
 
     def start(self) -> None:
         super().start()
+        self._hooks_transfer = inside.overrides_transfer(self.trainer)
         if self.fitting and (scaler := getattr(self.strategy.precision_plugin, "scaler", None)):
             # It sets itself up on first use, with no lock, and a replica without a loss would not get that far.
             scaler.scale(torch.zeros((), device=self.device))

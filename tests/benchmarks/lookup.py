@@ -45,11 +45,15 @@ def cosine():
     _compare("Cosine lookup, 512 × 2,048 × 128", make, 5, details=True)
 
 
+def unspread():
+    _compare("MLP, 2,048 rows", lambda: (mlp(1024, 1024, 1024, 10), {}, torch.randn(2048, 1024), {}), 31)
+    _compare("MLP, 3,000 rows", lambda: (mlp(700, 1500, 900, 10), {}, torch.randn(3000, 700), {}), 31)
+
+
 def others():
     _compare("Conv net, 512 images", lambda: (conv_net(), {}, torch.randn(512, 3, 32, 32), {}), 9)
-    _compare("MLP, 2,048 rows", lambda: (mlp(1024, 1024, 1024, 10), {}, torch.randn(2048, 1024), {}), 21)
     _compare("tanh of 16M numbers", lambda: (torch.tanh, {}, torch.randn(16384, 1024), {}), 21)
     _compare("softmax of 64 × 100", lambda: (torch.softmax, {}, torch.randn(64, 100), {"dim": 1}), 2001)
 
 
-CASES = [cosine, others]
+CASES = [cosine, unspread, others]

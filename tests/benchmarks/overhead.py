@@ -1,6 +1,7 @@
 """What profiling adds to a step of a tiny model on one device."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -73,7 +74,7 @@ def profilers():
         "DPXStrategy and PhaseMonitor": lambda: {"strategy": DPXStrategy()},
         "SimpleProfiler": lambda: {"profiler": "simple"},
         "PyTorchProfiler": lambda: {"profiler": PyTorchProfiler()},
-        "TraceML": _traceml,
+        **({"TraceML": _traceml} if importlib.util.find_spec("traceml_ai") else {}),
     }
     results = rounds({name: timed(options) for name, options in contenders.items()}, factor=2)
     alone = results.pop("Lightning alone")

@@ -1,12 +1,17 @@
 """Training steps on this machine, beside one device and beside Lightning's DDP."""
 
+import time
+from functools import partial
+
+import lightning.pytorch as pl
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from measuring import quietly, rounds, show, step_ms
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from workloads import Classifier, conv_net, loader, mlp, transformer
 
-from lightning_dpx import DPXStrategy
+from lightning_dpx import DPXStrategy, PhaseMonitor
 
 
 def conv_dp():
@@ -29,7 +34,8 @@ def beside_stock(module, data):
     def timed(strategy):
         return lambda: quietly(lambda: step_ms(module(), data(), 2, strategy=strategy()), 2)
 
-    return {"Lightning DDP": timed(lambda: "ddp"), "DPX": timed(DPXStrategy)}
+    expert = partial(DDPStrategy, gradient_as_bucket_view=True, static_graph=True)
+    return {"Lightning DDP": timed(lambda: "ddp"), "As an expert sets it": timed(expert), "DPX": timed(DPXStrategy)}
 
 
 def _case(name, title, net, shape, batch, steps):
@@ -38,6 +44,41 @@ def _case(name, title, net, shape, batch, steps):
 
     case.__name__ = name
     return case
+
+
+def adam():
+    net, data = partial(mlp, 1024, 2048, 2048, 2048, 10), partial(loader, (1024,), 64, 30, 2)
+    for title, optimizer in {"Adam": torch.optim.Adam, "fused Adam": partial(torch.optim.Adam, fused=True)}.items():
+
+        def module(optimizer=optimizer):
+            return Classifier(net(), optimizer=optimizer, lr=1e-4)
+
+        def phases(module=module):
+            step_ms(module(), data(), 2, strategy=DPXStrategy(), callbacks=[monitor := PhaseMonitor()])
+            return {name: round(ms) for name, ms in monitor.report.phases_ms.items() if ms > 1}
+
+        show(f"MLP of 10M parameters, batch 64, {title}", rounds(beside_stock(module, data)))
+        print(f"  Our phases, in ms: {quietly(phases, 2)}")
+
+
+def with_defaults():
+    """A whole `fit`, with a logger, the progress bar, checkpoints and validation."""
+
+    def timed(strategy, net, shape, batch, steps):
+        def job():
+            module, data = Classifier(net(), log=True), [loader(shape, batch, n, 2) for n in (steps, steps // 4)]
+            began = time.perf_counter()
+            pl.Trainer(accelerator="cpu", devices=2, strategy=strategy(), max_epochs=2).fit(module, *data)
+            return time.perf_counter() - began
+
+        return lambda: quietly(job, 2)
+
+    for title, size in {
+        "Small MLP": (partial(mlp, 48, 200, 200, 10), (48,), 24, 200),
+        "Conv net": (partial(conv_net, 40), (3, 28, 28), 24, 32),
+    }.items():
+        contenders = {"Lightning DDP": timed(lambda: "ddp", *size), "DPX": timed(DPXStrategy, *size)}
+        show(f"{title}, two epochs with a user's defaults", rounds(contenders), "s")
 
 
 def second_process():
@@ -68,6 +109,8 @@ CASES = [
     ),
     _case("conv", "Conv net, batch 32", conv_net, (3, 32, 32), 32, 50),
     _case("attention", "Three transformer layers, batch 16", transformer, (32, 128), 16, 50),
+    adam,
+    with_defaults,
     second_process,
     tensor_dataset,
 ]

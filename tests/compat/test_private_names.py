@@ -68,6 +68,8 @@ def test_every_private_attribute_that_we_name_exists_upstream():
 #: Lightning's and torchmetrics' methods that we replace or whose logic we repeat, beside those that our subclasses of
 #: Lightning's private classes override.
 RELIED_ON = [
+    *(f"lightning.pytorch.trainer.call._call_{name}" for name in ("lightning_module_hook", "callback_hooks")),
+    "lightning.pytorch.trainer.connectors.logger_connector.result._ResultMetric.to",
     "lightning.pytorch.loops._EvaluationLoop.increment_progress_to_evaluation_end",
     "lightning.pytorch.loops._EvaluationLoop.run",
     "lightning.pytorch.loops._FitLoop.setup_data",

@@ -122,7 +122,6 @@ class DDP(Replicated):
     def start(self) -> None:
         super().start()
         self._hook_reads_loss = self.fitting and inside.hook_reads(self.trainer, "on_before_backward", 0)
-        self._hooks_transfer = inside.overrides_transfer(self.trainer)
         self._buffers.after_hooks()
         if self._compressor and self.fitting:
             self._compressor.load_state_dict(self.resume.loaded.get(self.options.compression or "", []), self.device)

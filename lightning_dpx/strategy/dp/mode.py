@@ -160,7 +160,7 @@ class DP(Replicated):
 
     def _scatter(self, dataloader_idx: int) -> None:
         """Take each copy's shard through the transfer hooks."""
-        replicas, shards, hooked = self.replicas, self.batch.shards, inside.overrides_transfer(self.trainer)
+        replicas, shards, hooked = self.replicas, self.batch.shards, self._hooks_transfer
         if hooked:
             self._refresh()
         with phase["scatter"]:
