@@ -65,7 +65,9 @@ if __name__ == "__main__":
     pl.seed_everything(0)
     train, validation, test = digits()
     strategy = DPXStrategy(mode=args.mode)
-    trainer = pl.Trainer(**two_devices(), strategy=strategy, max_epochs=args.epochs, log_every_n_steps=10)
+    trainer = pl.Trainer(
+        **two_devices(), strategy=strategy, max_epochs=args.epochs, sync_batchnorm=True, log_every_n_steps=10
+    )
     model = Classifier()
     trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True), DataLoader(validation, batch_size=90))
     trainer.test(model, DataLoader(test, batch_size=90))

@@ -1,4 +1,4 @@
-"""A second device makes this language model no faster. The verdict says why, and its remedy is tried and timed.
+"""A second device does little for this language model. The verdict says why, and its remedy is tried and timed.
 
 The model learns the paragraphs of Python's language reference, which come with the interpreter. All three runs make the
 same updates, so they end with the same loss.

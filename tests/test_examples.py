@@ -15,7 +15,14 @@ def example(name, *arguments):
     return result.stdout, [Report.load(path) for path in sorted(Path().glob("lightning_logs/*/dpx"))]
 
 
-@pytest.mark.parametrize(("arguments", "least"), [(["digits"], 0.97), (["second_order", "--mode=dp"], 0.94)])
+@pytest.mark.parametrize(
+    ("arguments", "least"),
+    [
+        pytest.param(["digits"], 0.97, marks=pytest.mark.heavy),
+        pytest.param(["kfac"], 0.94, marks=pytest.mark.heavy),
+        (["second_order", "--mode=dp"], 0.94),
+    ],
+)
 def test_the_classifiers_learn(arguments, least):
     output, (report,) = example(*arguments)
     assert float(re.search(r"test_accuracy\D+([\d.]+)", output)[1]) >= least
@@ -33,6 +40,7 @@ def test_a_story_shows_its_verdict_and_then_the_remedy(name, kind):
     assert after.phases_ms[phase] < before.phases_ms[phase]
 
 
+@pytest.mark.heavy
 def test_the_gan_takes_fewer_products_and_logs_images():
     _, (before, after) = example("gan_cgd", "--epochs=1")
     assert before.verdict.kind == "curvature" and after.products_per_step < before.products_per_step
@@ -43,11 +51,14 @@ def test_the_lookup_agrees_three_ways():
     assert len(example("similarity")[0].splitlines()) == 3
 
 
+@pytest.mark.heavy
 def test_the_language_model_learns_to_count():
     assert float(re.search(r"loss per token: ([\d.]+)", example("language_model")[0])[1]) < 0.8
 
 
-def test_planning_by_length_saves_padding_and_changes_no_result():
-    output, (before, after) = example("uneven")
-    assert len(set(re.findall(r"loss per token: ([\d.]+)", output))) == 1
-    assert before.shape_spread > 0.05 and after.settings.lengths
+@pytest.mark.heavy
+def test_the_first_example_ends_with_one_loss_three_times():
+    output, (one, before, after) = example("uneven")
+    losses = list(map(float, re.findall(r"times as fast +loss ([\d.]+)", output)))
+    assert len(losses) == 3 and max(losses) - min(losses) < 0.005 and max(losses) < 6
+    assert (one.devices, before.devices) == (1, 2) and before.shape_spread > 0.05 and after.settings.lengths

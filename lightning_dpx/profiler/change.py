@@ -13,6 +13,8 @@ _BLOCK_S, _BLOCKS = 0.05, 256
 # A change lasts if it holds for this many steps and blocks, and for these seconds at this ratio of step times.
 _FEWEST_STEPS, _FEWEST_BLOCKS = 8, 4
 _LASTING = ((1.0, 1.3), (3.0, 1.15))
+# Steps whose times vary, as on batches of uneven lengths, must differ by this much more than chance would have it.
+_STANDARD_ERRORS = 6
 
 
 class _Block(NamedTuple):
@@ -66,7 +68,7 @@ class Regime:
             ratio = np.median(seconds / steps) * older / (self.totals[:, :IN_STEP].sum(-1).mean() - seconds.sum())
             if ratio > _LASTING[0][1]:
                 return 0
-        times = np.log(np.maximum(seconds / steps, 1e-9))
+        times = raw = np.log(np.maximum(seconds / steps, 1e-9))
         times = np.median([times[[0, *range(len(times) - 1)]], times, times[[*range(1, len(times)), -2]]], axis=0)
         sizes = np.arange(1, len(times))
         before, after = times.cumsum()[:-1] / sizes, times[::-1].cumsum()[-2::-1] / sizes[::-1]
@@ -79,7 +81,9 @@ class Regime:
         nearer_new = np.abs(times - new) < np.abs(times - old)
         holds = nearer_new[best + 1 :].mean() >= 0.85 and nearer_new[-2:].all() and nearer_new[: best + 1].mean() < 0.3
         lasts = any(seconds_after[best] >= least_s and abs(new - old) >= np.log(ratio) for least_s, ratio in _LASTING)
-        return best + 1 if possible[best] and holds and lasts else None
+        noise = 1.5 * np.median(np.abs(raw - np.where(np.arange(len(raw)) > best, new, old)))
+        stands_out = abs(new - old) > _STANDARD_ERRORS * noise * np.sqrt(1 / sizes[best] + 1 / sizes[::-1][best])
+        return best + 1 if possible[best] and holds and lasts and stands_out else None
 
     def _begin_at(self, position: int) -> None:
         for _ in range(position):

@@ -140,7 +140,9 @@ def _planning(costs: Costs) -> Iterator[Remedy]:
         return
     if costs.shapes_vary and costs.jitter > costs.lag and not settings["lengths"]:
         text = "Pass each sample's length as `DPXStrategy(lengths=...)`, so that ranks get equal work and less padding"
-        yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "at least")
+        can_cut = settings.get("automatic", True) and not settings.get("micro_batch")
+        remark = ' `micro_batch="auto"` beside it saves more padding.' * can_cut
+        yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "at least", remark)
     elif costs.lag > costs.jitter and costs.slow_phase in COMPUTE and not settings["balance"]:
         times = [sum(rank["phases_ms"][name] for name in COMPUTE) for rank in costs.report["ranks"]]
         text = f"Set `DPXStrategy(balance=True)`, so that rank {costs.slow_rank} takes less of each batch"

@@ -16,7 +16,7 @@ _NOTABLE = 0.3
 # What several devices add to a step counts double, because it is the reason that they help less than they might.
 _PARALLEL_KINDS = ("communication", "straggler")
 _NO_FASTER = 1.1
-# One rank that keeps all others waiting is named from this share of the step.
+# Waiting with a known cause, one slow rank or batches of uneven shapes, is named from this share of the step.
 _ONE_SLOW_RANK = 0.15
 _ASIDES = {"startup": "Start-up", "warmup": "Warm-up", "validation": "Validation", "checkpoint": "Checkpoint writing"}
 
@@ -59,7 +59,8 @@ def _cause(costs: Costs, by_kind: dict[str, float]) -> str:
     notable = by_kind[worst] > by_kind["compute"] or by_kind[worst] > _NOTABLE * costs.step
     if no_faster or notable or (worst in _PARALLEL_KINDS and scores[worst] > 1.5 * _NOTABLE * costs.step):
         return worst
-    return "straggler" if min(costs.lag, by_kind["straggler"]) > _ONE_SLOW_RANK * costs.step else "compute"
+    explained = costs.lag + costs.jitter * costs.shapes_vary
+    return "straggler" if min(explained, by_kind["straggler"]) > _ONE_SLOW_RANK * costs.step else "compute"
 
 
 def _main_phase(kind: str, costs: Costs) -> str:
@@ -112,6 +113,8 @@ def _cause_in_words(kind: str, costs: Costs, share: str) -> str:
         return f"{share} is the latency of messages, which hold only {size(traffic['bytes'])} in all"
     if kind == "communication" and traffic.get("bytes"):
         return f"{share} is spent exchanging {size(traffic['bytes'])} of gradients ({size(traffic['bytes_per_s'])}/s)"
+    if kind == "straggler" and costs.jitter > costs.lag and costs.shapes_vary:
+        return f"{share} is spent waiting for whichever rank has the most padded work in that step"
     if kind == "straggler" and costs.jitter > costs.lag:
         return f"{share} is spent waiting for whichever rank is slowest in that step, most often rank {costs.slow_rank}"
     if kind == "overhead" and costs.report.get("starved_share", 0) > 0.5:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from measuring import quietly, rounds, show, spread, step_ms
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from workloads import Classifier, conv_net, loader
 
 from lightning_dpx import DPXStrategy
@@ -120,14 +120,14 @@ def distilgpt2():
         """After the steps that are not timed, so that all contenders are timed on the same samples."""
         rank = int(os.environ["LOCAL_RANK"])
         sampler = DistributedLengthGroupedSampler(16, None, 2, rank, lengths=lengths[128:])
-        return data(sampler=[*range(rank, 128, 2), *(128 + index for index in sampler)])
+        return data(sampler=[*range(rank, 32, 2), *(128 + index for index in sampler)])
 
     def stock():
-        return data(sampler=DistributedSampler(rows, 2, int(os.environ["LOCAL_RANK"]), shuffle=False))
+        return data(sampler=range(96 + int(os.environ["LOCAL_RANK"]), len(rows), 2))
 
     contenders = {
-        "Lightning DDP": timed(Finetuned, stock, lambda: "ddp", 4),
-        "With a length-grouped sampler": timed(Finetuned, grouped, lambda: "ddp", 4, use_distributed_sampler=False),
+        "Lightning DDP": timed(Finetuned, stock, lambda: "ddp", 1, use_distributed_sampler=False),
+        "With a length-grouped sampler": timed(Finetuned, grouped, lambda: "ddp", 1, use_distributed_sampler=False),
         "lengths": timed(Finetuned, data, lambda: DPXStrategy(lengths=lengths), 4),
         'lengths, micro_batch="auto"': timed(
             Finetuned, data, lambda: DPXStrategy(lengths=lengths, micro_batch="auto"), 4

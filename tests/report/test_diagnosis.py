@@ -1,6 +1,7 @@
 import random
 import re
 
+import numpy as np
 import pytest
 from recorded import recorded
 
@@ -234,3 +235,9 @@ def test_a_scan_doubts_what_a_busy_machine_gave_and_a_loser_is_not_compute():
         scanned(setting(1, 100, 60, 80, 130), setting(2, 170, 171)),
     ):
         assert "%?" in busy and "cannot be trusted" in busy
+
+
+def test_steps_that_vary_at_random_show_no_change():
+    for seed in range(60):
+        times = np.random.default_rng(seed).lognormal(np.log(200), 0.4, 65)
+        assert not recorded({"forward": times}, steps=65).verdict.since_step, seed

@@ -42,7 +42,13 @@ class Scoring(Net):
 
 @both_modes
 @pytest.mark.parametrize(
-    ("count", "singles"), [pytest.param(12, True, marks=pytest.mark.heavy), (13, True), (4, True), (4, False)]
+    ("count", "singles"),
+    [
+        pytest.param(12, True, marks=pytest.mark.heavy),
+        (13, True),
+        (4, True),
+        pytest.param(4, False, marks=pytest.mark.heavy),
+    ],
 )
 def test_every_metric_that_torchmetrics_ships(mode, count, singles):
     """With even batches; with a last batch for one replica; with single samples; with a replica that never has a

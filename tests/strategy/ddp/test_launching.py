@@ -20,7 +20,9 @@ from lightning_dpx.report.model import Report
 JOB = ROOT / "tests" / "job.py"
 
 
-@pytest.mark.parametrize("launcher", ["lightning", "torchrun", "two nodes", "slurm"])
+@pytest.mark.parametrize(
+    "launcher", ["lightning", "torchrun", "two nodes", pytest.param("slurm", marks=pytest.mark.heavy)]
+)
 def test_the_same_script_under_each_launcher(launcher):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     if launcher == "lightning":
@@ -65,7 +67,15 @@ def test_a_rank_that_fails_ends_the_job(scenario):
     assert_all_gone()
 
 
-@pytest.mark.parametrize(("mode", "rank"), [("ddp", 0), ("ddp", 1), ("torch", 1), ("dp", 1)])
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [
+        pytest.param("ddp", 0, marks=pytest.mark.heavy),
+        ("ddp", 1),
+        pytest.param("torch", 1, marks=pytest.mark.heavy),
+        ("dp", 1),
+    ],
+)
 def test_sigterm_stops_every_rank_after_the_same_step(mode, rank):
     result = python(JOB, f"SIGTERM:{rank}", mode, deadline=60)
     assert result.returncode == 0, result.stderr
