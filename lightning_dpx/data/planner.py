@@ -14,6 +14,9 @@ import numpy as np
 
 from lightning_dpx.data.plan import cut
 
+# A time that is exactly enough must stay so after floating-point arithmetic.
+_ROUNDING = 1 + 1e-9
+
 
 class Tuning(NamedTuple):
     """What has been measured of the devices. All processes plan with the same."""
@@ -86,7 +89,7 @@ def cut_evenly(items: list[int], most: int | None) -> list[list[int]]:
 
 def cut_to_fit(items: list[int], longest: float, padded_limit: float | None) -> list[list[int]]:
     """A sample that is over the limit by itself goes alone."""
-    return cut_evenly(items, None if padded_limit is None else max(1, int(padded_limit // longest)))
+    return cut_evenly(items, None if padded_limit is None else max(1, int(padded_limit * _ROUNDING // longest)))
 
 
 def _worthwhile_edges(descending: np.ndarray, call_cost: float) -> list[int]:
@@ -134,7 +137,8 @@ def _shard_ends(
 
     low = 0.0
     high = enough + call_cost if enough and len(edges) == 2 else (totals[-1] + call_cost) / min(speeds) + 1
-    best = ends_within(high)
+    best = ends_within(high * _ROUNDING)
+    assert best[-1] == samples, "A plan has to hold every sample."
     while high - low > high / 400:
         middle = (low + high) / 2 if low else high / 4
         if (ends := ends_within(middle))[-1] == samples:

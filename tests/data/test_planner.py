@@ -48,6 +48,17 @@ def test_every_sample_is_planned_once_and_within_every_limit(chunk):
             assert list(chain(*runs)) == list(range(sum(even))), seed
 
 
+def test_rounding_loses_no_sample():
+    """Measured call costs are not round, and neither are lengths in seconds."""
+    for seed in range(2000):
+        rng, even, lengths = drawn(seed)
+        lengths = lengths * rng.choice([1, rng.uniform(1, 2)])
+        plan = plan_batch(even, lengths, tuning=Tuning(None, rng.choice([None, 10 ** rng.uniform(-1, 3)])))
+        runs = list(chain(*plan))
+        assert sorted(chain(*runs)) == list(range(sum(even))), seed
+        assert max(padded(run, lengths) for run in runs) <= max(even) * max(1, lengths.max()) + 1e-6, seed
+
+
 def test_one_cut_for_each_replica_is_the_best_there_is():
     for seed in range(300):
         rng, even, lengths = drawn(seed)
