@@ -66,7 +66,7 @@ print(type(pl.Trainer(strategy="dpx_dp", accelerator="cpu").strategy).__module__
 
 def test_all_but_the_classes_for_lightning_is_shared():
     own = {name for name in lightning_dpx.__all__ if getattr(other, name) is not getattr(lightning_dpx, name)}
-    assert own == {"DPXStrategy", "PhaseMonitor"}
+    assert own == {"CurvatureMonitor", "DPXStrategy", "PhaseMonitor"}
 
 
 def test_every_module_that_uses_lightning_is_loaded_twice():

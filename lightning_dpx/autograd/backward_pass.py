@@ -51,8 +51,7 @@ class BackwardPass:
     ratios: Sequence[Number] = ()
     #: Every replica's share of the loss's first part, if the losses have the same parts.
     shares: Any = None
-    #: What its `grad_outputs` are multiplied by: its share of the global loss, and what all replicas' weights add up
-    #: to.
+    #: What its `grad_outputs` are multiplied by: its share of the global loss, and the sum of all replicas' weights.
     scale: Number = 1.0
     total: Number = 1.0
     #: Every replica's, if they have been exchanged.

@@ -23,8 +23,7 @@ from lightning_dpx.profiler.timeline import count, phase
 
 _ALL_RANKS = (
     "Outside a Trainer's run, `grad` and `hvp` span all ranks of `torch.distributed`. Call them on all ranks, or for"
-    " this"
-    " rank's own derivative, under `with lightning_dpx.local():`."
+    " this rank's own derivative, under `with lightning_dpx.local():`."
 )
 
 
@@ -106,8 +105,7 @@ def hvp(
     if [v.shape for v in vectors] != [(*rows, *p.shape) for p in params] or (batched and not any(rows)):
         raise ValueError(
             f"`hvp` needs one vector for each parameter, in its shape{' after one leading dimension' * batched}, but"
-            f" got"
-            f" {[tuple(v.shape) for v in vectors]} for {[tuple(p.shape) for p in params]}."
+            f" got {[tuple(v.shape) for v in vectors]} for {[tuple(p.shape) for p in params]}."
         )
     if loss.numel() != 1 or loss.grad_fn is None:
         raise ValueError(

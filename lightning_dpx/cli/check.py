@@ -90,8 +90,7 @@ class Check:
             return _answer("differs", message, "mixing", "Shuffle the batch from `lightning_dpx.gather(...)`.", finding)
         message = (
             f"The script draws random numbers, or reads a clock: even two runs on one device disagree. {noise.subject}"
-            f" is"
-            f" the first to, in {noise.where}."
+            f" is the first to, in {noise.where}."
         )
         fix = "Turn the noise off for the check, for instance by an argument of the script. Dropout is off already."
         return _answer("unknown", message, "random", fix)

@@ -27,9 +27,8 @@ _EXPLAINED_BY = {
 }
 _MIXING = (
     "The step, or `collate_fn`, probably makes one sample's loss depend on the others, as in-batch negatives, mixup"
-    " and a"
-    " statistic of the batch do. Compute that from `lightning_dpx.gather(...)`. If the loss is a mean whose count its"
-    " graph does not show, as under `torch.compile`, call `lightning_dpx.loss_weight(count)`."
+    " and a statistic of the batch do. Compute that from `lightning_dpx.gather(...)`. If the loss is a mean whose"
+    " count its graph does not show, as under `torch.compile`, call `lightning_dpx.loss_weight(count)`."
 )
 _GUESSES = {
     "loss": ("mixing", _MIXING),
@@ -41,8 +40,7 @@ _GUESSES = {
     "weight": (
         "optimizer",
         "The gradients agree, so the optimizer or a hook probably reads something else of one shard, such as the loss"
-        " or"
-        " activations. Give it values from `lightning_dpx.gather(...)`.",
+        " or activations. Give it values from `lightning_dpx.gather(...)`.",
     ),
     "buffer": (
         "state",

@@ -56,8 +56,7 @@ def replayed(loader: Any, path: Path, per_device: Callable[[int], int], batches:
     if not isinstance(loader, DataLoader) or loader.batch_sampler is None or is_made_of_loaders(loader):
         raise UncheckableError(
             "A loader yields ready-made batches, so there is no global batch to give one device. Use a `DataLoader`"
-            " with"
-            " a `batch_size` or a `batch_sampler`."
+            " with a `batch_size` or a `batch_sampler`."
         )
     plain = is_plain_batch_sampler(loader.batch_sampler)
     if not path.exists():

@@ -19,7 +19,9 @@ class assigned:
     __slots__ = ("_before", "_name", "_owner", "_value")
 
     def __init__(self, owner: Any, name: str, value: Any) -> None:
-        self._owner, self._name, self._value = owner, name, value
+        self._owner = owner
+        self._name = name
+        self._value = value
 
     def __enter__(self) -> None:
         self._before = vars(self._owner).get(self._name, _ABSENT)

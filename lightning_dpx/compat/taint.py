@@ -28,6 +28,8 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
 class Taint(TorchDispatchMode):
     """Marks storages, so that views and `.data` share a mark. It also sees the operations of a backward pass."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, read_matters: Callable[[], bool]) -> None:
         super().__init__()
         self._read_matters = read_matters
@@ -54,6 +56,10 @@ class Taint(TorchDispatchMode):
         return any(storage in self._marked for storage in _storages(list(tensors)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):  # such as `torch.cond` or `flex_attention`
+            result = func(*args, **kwargs or {})
+            self.mark([result] if self.has_any([args, kwargs]) else [])
+            return result
         if args and isinstance(args[0], int | float) and isinstance(func._schema.arguments[0].type, torch.TensorType):
             # A number that autograd has saved as a tensor arrives here as a number again.
             args = (

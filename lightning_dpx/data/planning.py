@@ -86,7 +86,7 @@ def lengths_of(lengths: Any, dataset: Any) -> np.ndarray:
     if len(array) != len(dataset):
         raise ValueError(
             f"{source} {len(array):,} lengths, but the loader's `{type(dataset).__name__}` has {len(dataset):,}"
-            f" samples."
-            " Give one for each sample, in the dataset's order. After a split, pass a function that takes the dataset."
+            " samples. Give one for each sample, in the dataset's order. After a split, pass a function that takes"
+            " the dataset."
         )
     return array.astype(np.float64)

@@ -22,8 +22,7 @@ class TimingMessage(NamedTuple):
 
     rank: int
     rows: np.ndarray
-    #: Its latest steps, and its latest at some round numbers, which all ranks have even if they send at different
-    #: times.
+    #: Its latest steps, and its latest at some round numbers, which all ranks have whenever they send.
     traced: list[Traced]
     landmarks: list[Traced]
     peak_memory_bytes: int

@@ -142,8 +142,7 @@ class Lookout:
         waited_s = max(place.still_s for place in waiting)
         still_s = max([place.still_s for place in behind] + [stalled_s] * bool(silent))
         patience_s = max(_ALARM_S, _ALARM_STEPS * self._usual_s, 2 * self._longest_passed_s)
-        # One rank writes a checkpoint for all. And ranks that have compiled for a minute may well finish some seconds
-        # apart.
+        # One rank writes a checkpoint for all. And ranks that have compiled for a minute may finish seconds apart.
         excused = any(place.phase == "checkpoint" for place in places) or waited_s < still_s / 2
         lines = []
         if silent:

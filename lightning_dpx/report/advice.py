@@ -50,8 +50,7 @@ def _progress(costs: Costs, factor: int) -> str:
     share = ((1 + noise_scale / batch) / (1 + noise_scale / batch / factor) - 1) / (factor - 1)
     return (
         f" The gradient noise scale is {number(noise_scale)} samples, so with a learning rate to match, about"
-        f" {share:.0%}"
-        " of the added samples should turn into progress."
+        f" {share:.0%} of the added samples should turn into progress."
     )
 
 

@@ -57,11 +57,11 @@ class Costs:
         #: Waiting that no one rank accounts for, because ranks are slow in turn.
         self.jitter = max(0.0, self.typical["wait"] - self.lag)
 
-    def by_kind(self) -> dict[str, float]:
-        """A typical rank's step, by the verdict that each part of it would lead to."""
+    def by_kind(self, phases: Mapping[str, float] | None = None) -> dict[str, float]:
+        """A typical rank's step, or these phases, by the verdict that each part would lead to."""
         costs = dict.fromkeys(KIND_OF_PHASE.values(), 0.0)
         for name, kind in KIND_OF_PHASE.items():
-            costs[kind] += self.typical[name]
+            costs[kind] += (phases or self.typical)[name]
 
         def move(amount: float, source: str, target: str) -> None:
             amount = min(amount, costs[source])

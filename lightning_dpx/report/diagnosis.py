@@ -31,8 +31,7 @@ def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
     ):
         return {"estimated_speedup": None, "break_even_batch": None, "verdict": None}
     costs = Costs(steady(report))
-    by_kind = costs.by_kind()
-    kind = _cause(costs, by_kind)
+    kind = _cause(costs)
     advice = remedies(kind, costs)
     straggler = kind == "straggler"
     return {
@@ -43,14 +42,15 @@ def diagnose(report: Mapping[str, Any]) -> dict[str, Any]:
             "rank": costs.slow_rank if straggler else None,
             "phase": costs.slow_phase if straggler else _main_phase(kind, costs),
             "since_step": report["since"]["step"] if report.get("since") else None,
-            "message": _message(report, kind, costs, by_kind[kind]),
+            "message": _message(report, kind, costs),
             "advice": [str(remedy) for remedy in advice],
             "remedies": [{"gain": r.gain, "bound": r.bound, "change": r.change} for r in advice],
         },
     }
 
 
-def _cause(costs: Costs, by_kind: dict[str, float]) -> str:
+def _cause(costs: Costs) -> str:
+    by_kind = costs.by_kind()
     scores = {kind: cost * (2 if kind in _PARALLEL_KINDS else 1) for kind, cost in by_kind.items() if kind != "compute"}
     if costs.in_threads:
         scores["overhead"] += costs.contention / (1 + costs.products)
@@ -67,7 +67,7 @@ def _main_phase(kind: str, costs: Costs) -> str:
     return max((name for name, of in KIND_OF_PHASE.items() if of == kind), key=costs.phases.__getitem__)
 
 
-def _message(report: Mapping[str, Any], kind: str, costs: Costs, cost: float) -> str:
+def _message(report: Mapping[str, Any], kind: str, costs: Costs) -> str:
     clauses = []
     if (status := report.get("status")) in ("failed", "stuck"):
         clauses.append("the run has failed" if status == "failed" else "the run is stuck")
@@ -81,6 +81,9 @@ def _message(report: Mapping[str, Any], kind: str, costs: Costs, cost: float) ->
             f"{_ASIDES[longest]} took {number(asides[longest])} s, more than the {number(training_s)} s of training"
         )
     got_worse = status in ("failed", "stuck") or (since and costs.step > since["earlier_step_ms"])
+    # The share is a mean over all ranks, as in the table, unless the sentence is about those that wait for one.
+    one_is_slow = kind == "straggler" and costs.jitter <= costs.lag
+    cost = costs.by_kind(None if one_is_slow else costs.phases)[kind]
     share = f"{min(1, cost / costs.step):.0%} of each {number(costs.step)} ms step"
     cause = _cause_in_words(kind, costs, share)
     if kind == "compute" and not (costs.blind or got_worse or (costs.speedup_bounds and not costs.speedup)):

@@ -11,8 +11,7 @@ from lightning_dpx.report.text import number, printable, table, wrapped
 SCANS = "dpx_scans"
 DOUBT = (
     "These results cannot be trusted: repeated trials disagreed, or each device came out faster than one alone. The"
-    " machine"
-    " was probably busy. Scan again when it is idle."
+    " machine was probably busy. Scan again when it is idle."
 )
 _TITLES = {
     "strong": "Strong scaling (the global batch stays fixed)",

@@ -106,9 +106,8 @@ def _details(report: Mapping[str, Any]) -> list[str]:
     if (traffic := report.get("communication", {})).get("bytes"):
         rate = ", so its time is latency" if is_latency(traffic) else f" at {size(traffic.get('bytes_per_s', 0))}/s"
         lines.append(
-            f"Communication: {size(traffic['bytes'])} a step{rate};"
-            f" {number(traffic.get('hidden_ms', 0))} ms hidden, {number(traffic.get('exposed_ms', 0))} ms exposed,"
-            f" {number(traffic.get('wait_ms', 0))} ms waiting"
+            f"Communication: {size(traffic['bytes'])} a step{rate}; {number(traffic.get('hidden_ms', 0))} ms hidden,"
+            f" {number(traffic.get('exposed_ms', 0))} ms exposed, {number(traffic.get('wait_ms', 0))} ms waiting"
         )
     if products := report.get("products_per_step"):
         lines.append(f"Hessian-vector products: {number(products)} a step")

@@ -86,8 +86,7 @@ class ShardTracker(TorchFunctionMode):
             return
         if self._was_read or id(entry.value) in self._derived:
             raise RuntimeError(
-                f"`{self._hook}` logs {entry.name!r} after computing on the batch or the step's outputs, but it"
-                " sees only the first replica's in DP, and the first micro-batch's under `micro_batch`. Log that in"
-                " `training_step`, or pass `rank_zero_only=True` if one"
-                " shard's value will do."
+                f"`{self._hook}` logs {entry.name!r} after computing on the batch or the step's outputs, but it sees"
+                " only the first replica's in DP, and the first micro-batch's under `micro_batch`. Log that in"
+                " `training_step`, or pass `rank_zero_only=True` if one shard's value will do."
             )

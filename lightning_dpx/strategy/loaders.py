@@ -98,8 +98,8 @@ class Loaders:
         if self.planning and len(loaders) > 1 and combination != "sequential":
             raise ValueError(
                 "`micro_batch`, `lengths` and `balance` plan one loader's batches, and a step that takes several"
-                " loaders'"
-                " needs the same share of each. Have one dataset yield the samples side by side, or drop these options."
+                " loaders' needs the same share of each. Have one dataset yield the samples side by side, or drop"
+                " these options."
             )
         if self._context.replicas > 1 and combination != "sequential":
             shard_in_proportion([loader.source for loader in loaders], combination == "max_size_cycle", steps_done)

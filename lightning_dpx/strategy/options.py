@@ -61,8 +61,7 @@ class Options:
         ):
             raise ValueError(
                 f"You set `DPXStrategy(lengths=...)` to a {type(self.lengths).__name__}. Give a sequence with each"
-                f" training"
-                " sample's length, or a function from a dataset to such a sequence."
+                " training sample's length, or a function from a dataset to such a sequence."
             )
         cap = self.ddp.get("bucket_cap_mb", 1)
         if isinstance(cap, bool) or not isinstance(cap, int | float) or not cap > 0:

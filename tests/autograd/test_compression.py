@@ -38,7 +38,7 @@ def test_powersgd_is_exact_for_ten_steps_and_then_still_learns():
 def test_powersgd_sums_as_torchs_hook_does_with_its_own_error_feedback():
     def job():
         dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])))
-        ours, state = PowerSGD(world()), PowerSGDState(None, 4, 10)
+        ours, state = PowerSGD(world("Waiting.")), PowerSGDState(None, 4, 10)
         torch.manual_seed(rank)
         for _ in range(16):
             gradients = [torch.randn(shape, dtype=torch.float64) for shape in ((40, 10, 2, 2), (40,), (), (30, 50))]

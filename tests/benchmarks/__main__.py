@@ -10,7 +10,19 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR", PYTORCH_NVML_BASED_CUDA_CHECK="1")
 sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])  # the tests' helpers, and the package if not installed
 
-NAMES = ["training", "planning", "notebook", "link", "overhead", "estimates", "products", "lookup", "stages", "gpus"]
+NAMES = [
+    "training",
+    "planning",
+    "notebook",
+    "link",
+    "overhead",
+    "estimates",
+    "products",
+    "newton",
+    "lookup",
+    "stages",
+    "gpus",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -175,8 +175,8 @@ def test_the_command_names_the_value_the_amount_the_cause_and_the_fix_in_the_oth
 @pytest.mark.parametrize(
     ("name", "status", "cause"),
     [
-        *[(name, 0, None) for name in ("cluster", "language_model", "second_order", "toy", "uneven")],
-        *[(name, 1, "batchnorm") for name in ("digits", "slow_loader")],
+        *[(name, 0, None) for name in ("cluster", "digits", "kfac", "language_model", "second_order", "toy", "uneven")],
+        ("slow_loader", 1, "batchnorm"),
         ("gan_cgd", 2, "random"),
         ("similarity", 2, None),
     ],

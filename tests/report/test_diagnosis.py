@@ -38,6 +38,11 @@ def test_ranks_that_are_slow_in_turn_are_told_from_one_slow_rank():
     )
 
 
+def test_the_verdict_and_the_table_give_one_figure_for_waiting():
+    report = recorded({"forward": [10, 70], "communication": [51, 1]}, {"forward": [60, 10], "communication": [1, 61]})
+    assert f"{report.phases_ms['wait'] / report.step_ms:.0%} of each" in report.verdict.message
+
+
 def test_a_healthy_run_is_told_so_and_a_short_one_nothing():
     times = {**MODEL, "communication": 2, "optimizer": 1}
     report = recorded(times, times)

@@ -33,10 +33,8 @@ _SUM_ADVICE = (
 )
 _FLAWS = {
     "curved": "The loss is not a mean over samples: it takes a root, a ratio or another function of the shard as a"
-    " whole,"
-    " as RMSE and a batch's Dice score do. Compute it from `lightning_dpx.gather` of the outputs and targets, or for"
-    " each"
-    " sample before taking the mean.",
+    " whole, as RMSE and a batch's Dice score do. Compute it from `lightning_dpx.gather` of the outputs and targets,"
+    " or for each sample before taking the mean.",
     "scaled": "The loss holds a sum over samples that is scaled or weighted, and it is averaged over the"
     " replicas.{_SUM_ADVICE}",
     "columns": "The loss takes a mean for each column of the batch, and the columns' counts differ. Compute it from"

@@ -46,8 +46,7 @@ class UpdateGuard:
         if self._taint and (self._taint.was_read or self._taint.has_any(self._interceptor.parameters)):
             raise RuntimeError(
                 f"The update by `{type(optimizer).__name__}` depends on values from the first replica's shard alone,"
-                f" such"
-                " as statistics from a forward hook or a loss that the step has kept. Sum those over the replicas where"
-                " they arise, with `lightning_dpx.gather`. Give the optimizer its loss as `step(loss=...)` or through"
-                " a closure."
+                " such as statistics from a forward hook or a loss that the step has kept. Sum those over the"
+                " replicas where they arise, with `lightning_dpx.gather`. Give the optimizer its loss as"
+                " `step(loss=...)` or through a closure."
             )
