@@ -187,7 +187,7 @@ def test_mamls_inner_loop_stays_local_under_a_second_order_optimizer(mode, kind)
     def job(on):
         methods = {"training_step": manual_step} if kind is Manual else keeping_graph(on)
         module = optimized(lambda self: NewtonCG(self.parameters(), max_iter=2), kind, loss=loss, **methods)
-        return on.fit(module, on.loader(samples(24)))
+        return on.fit(module, on.loader(samples(32)))
 
     same_as_one_device(job, mode, tolerance=1e-8)
 
@@ -215,7 +215,7 @@ def test_newtons_trials_reach_no_log_metric_or_hook(mode):
         assert given == pytest.approx(before)
         logged = [trainer.callback_metrics[f"loss_{name}"].item() for name in ("step", "epoch")]
         assert logged == pytest.approx([before[-1], sum(before) / 3])
-        return module.count.compute().item()
+        return module.count.to(trainer.strategy.root_device).compute().item()
 
     before, given = [], []
     assert set(run(job, mode)) == {24}

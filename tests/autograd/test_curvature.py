@@ -6,6 +6,7 @@ import random
 import lightning.pytorch as pl
 import numpy as np
 import pytest
+import simulator
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
@@ -198,7 +199,8 @@ def test_products_on_attention_in_hooks_and_in_validation(mode):
         return module.products[:5]
 
     same_as_one_device(lambda on: job(on, {"second_order": True}), mode)
-    fails(lambda on: job(on, {}), mode, "fused attention", "second_order=True")
+    if not simulator.installed():  # which has no fused kernel
+        fails(lambda on: job(on, {}), mode, "fused attention", "second_order=True")
 
 
 @pytest.mark.parametrize(("mode", "dpx"), [("dp", {}), ("single", {"micro_batch": 3}), ("ddp", {"micro_batch": 3})])

@@ -72,7 +72,7 @@ def test_a_starved_device_is_overhead():
             loss.register_hook(lambda _: time.sleep(0.1))
             return loss
 
-    (report,) = run(lambda on: profiled(on, Launching()), "single", cuda=True)
+    (report,) = run(lambda on: profiled(on, Launching(), 25), "single", cuda=True)
     assert report.verdict.kind == "overhead" and "waiting for the host" in report.verdict.message
 
 

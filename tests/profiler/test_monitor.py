@@ -125,7 +125,7 @@ def test_many_products_are_curvature(mode):
             for _ in range(30):
                 hvp(loss, self.parameters(), [torch.ones_like(p) for p in self.parameters()])
 
-    assert run(lambda on: profiled(on, Probing(), 12), mode)[0].verdict.kind == "curvature"
+    assert run(lambda on: profiled(on, Probing()), mode)[0].verdict.kind == "curvature"
 
 
 @both_modes
@@ -187,7 +187,7 @@ def test_validation_and_checkpoints_stand_beside_the_step(mode):
     def job(on):
         options = {"max_epochs": 3, "enable_checkpointing": True}
         PhaseMonitor._first_fit = False
-        return profiled(on, Saving("validation"), 6, validation=on.loader(samples(8 * 15)), **options)
+        return profiled(on, Saving("validation"), 9, validation=on.loader(samples(8 * 15)), **options)
 
     report = run(job, mode)[0]
     assert report.aside_s.validation == pytest.approx(3 * 15 * DELAY, rel=0.35)
@@ -300,6 +300,6 @@ def test_a_manual_step_that_goes_round_lightning(mode, place):
     def job(on):
         module = Raw(place)
         module.automatic_optimization = False
-        return profiled(on, module, 12)
+        return profiled(on, module)
 
     assert run(job, mode)[0].verdict.phase == place
