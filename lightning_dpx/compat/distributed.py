@@ -2,7 +2,7 @@
 
 import sys
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
@@ -23,11 +23,12 @@ def default_store() -> Any:
 
 
 @contextmanager
-def default_group(group: Any, new_group: Callable[..., Any]) -> Iterator[None]:
-    """Make a process group that is written in Python the default one. `new_group` makes those that the user asks
+def default_group(group: Any) -> Iterator[None]:
+    """Make a process group that is written in Python the default one. Its `sibling` makes those that the user asks
     for."""
     world: Any = distributed_c10d._world
-    dist.Backend.register_backend("dpx", new_group, devices=["cpu", "cuda"])
+    if not hasattr(dist.Backend, "DPX"):  # torch 2.6 takes each name once
+        dist.Backend.register_backend("dpx", lambda *_: world.default_pg.sibling(), devices=["cpu", "cuda"])
     entries: list[Any] = [
         (world.pg_map, ("dpx", dist.HashStore())),
         (world.pg_names, "dpx"),

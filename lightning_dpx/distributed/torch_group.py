@@ -42,7 +42,10 @@ class ReplicaProcessGroup(dist.ProcessGroup):
         self._find_group, self._on_call = find_group, on_call
 
     def as_default(self) -> AbstractContextManager[None]:
-        return default_group(self, lambda *_: ReplicaProcessGroup(self._find_group, self._on_call))
+        return default_group(self)
+
+    def sibling(self) -> "ReplicaProcessGroup":
+        return ReplicaProcessGroup(self._find_group, self._on_call)
 
     def rank(self) -> int:
         return self._find_group().rank
