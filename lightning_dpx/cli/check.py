@@ -51,7 +51,8 @@ class Check:
     def _run(self, name: str, mode: str, seed: int) -> Run:
         setting = {**self._setting, "devices": 1 if mode == "single" else 2, "mode": mode, "seed": seed}
         result = launch("check", setting, self._command, self._folder / name, self._timeout_s)
-        print(f"{name}, {self.precision or 'own precision'}: {result['status']}", file=sys.stderr)
+        outcome = "ran" if result["status"] == "ok" else result["status"]
+        print(f"{name}, precision {self.precision or 'as set'}: {outcome}", file=sys.stderr)
         return Run(result, records_in(self._folder / name))
 
     def _first_difference(self, other: Run) -> Finding | None:
@@ -84,7 +85,8 @@ class Check:
         if not again.ok:
             return _answer("unknown", f"The second run on one device failed: {again.result['error']}")
         if noise is None or noise.position > finding.position:
-            return _answer("differs", str(finding), *explanation(finding, noticed), finding)
+            pads = any(run.result.get("pads") for run in (self.alone, self.replicas))
+            return _answer("differs", str(finding), *explanation(finding, noticed, pads), finding)
         if self.replicas.result.get("permutes_shard"):
             message = "The step shuffles its shard, as mixup does, so samples meet only those on the same device."
             return _answer("differs", message, "mixing", "Shuffle the batch from `lightning_dpx.gather(...)`.", finding)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ from lightning_dpx.cli.trial import Base, is_tuning, listed
 from lightning_dpx.compat.modules import running_hook
 from lightning_dpx.compat.strategy import use_gloo
 from lightning_dpx.compat.trainer import shard_every_loader
-from lightning_dpx.nested import guess_size
+from lightning_dpx.data.sharding import require_lengths_fit
+from lightning_dpx.nested import guess_size, tensors_in
 from lightning_dpx.strategy.strategy import DPXStrategy
 
 # Full batches. A short one follows them.
@@ -62,6 +64,7 @@ class Trial(Base):
         self._recording, self._updates, self._where = False, 0, ""
         self._start: dict[str, list[float]] = {}
         self._sizes: list[int] = []
+        self._sample_shapes: set[Any] = set()
 
     def install(self) -> None:
         super().install()
@@ -89,7 +92,8 @@ class Trial(Base):
         self._asked.update(cuda=not on_cpu)
         self._most = asked.micro_batch if isinstance(asked.micro_batch, int) else None
         micro_batch = asked.micro_batch and min(self._most or 2, 2) if self._mode != "single" else None
-        plain = {"compression": None, "profile": False, "lengths": None, "balance": False}
+        self._lengths, lengths = asked.lengths, None if asked.lengths is None else methodcaller("replayed_lengths")
+        plain = {"compression": None, "profile": False, "lengths": lengths, "balance": False}
         strategy.options = replace(strategy.options, micro_batch=micro_batch, **plain)  # type: ignore[arg-type]
 
     def _hardware(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +133,10 @@ class Trial(Base):
         def small(loader: Any, stage: Any) -> Any:
             self._loaders[kind := stage.dataloader_prefix] += 1
             path = self._shared / f"{kind}-{self._loaders[kind]}"
-            return prepare(replayed(loader, path, per_device, _BATCHES.get(kind, 1)), stage, batch="global")
+            lengths = self._lengths if kind == "train" or callable(self._lengths) else None
+            if kind == "train" and lengths is not None:
+                require_lengths_fit(loader, lengths)
+            return prepare(replayed(loader, path, per_device, _BATCHES.get(kind, 1), lengths), stage, batch="global")
 
         loaders.prepare = small
 
@@ -190,6 +197,8 @@ class Trial(Base):
             self._record_logs(trainer)
         self._where = f"training batch {index + 1}"
         self._gradients: list[dict[str, list[float]]] = []
+        self._sample_shapes.add(tuple(tensor.shape[1:] for tensor in tensors_in(batch)))
+        self.note(pads=len(self._sample_shapes) > 1)
 
     def _record_gradients(self, optimizer: Any, *_: Any) -> None:
         own = {p for group in optimizer.param_groups for p in group["params"]}

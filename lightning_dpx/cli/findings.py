@@ -30,6 +30,11 @@ _MIXING = (
     " and a statistic of the batch do. Compute that from `lightning_dpx.gather(...)`. If the loss is a mean whose"
     " count its graph does not show, as under `torch.compile`, call `lightning_dpx.loss_weight(count)`."
 )
+_MASKING = (
+    "Each shard is padded only to its own longest sample, and the model or the loss probably sees that padding, as a"
+    " mean over all positions or an RNN's last step does. Mask it, or pad every batch to one length. Otherwise:"
+    f" {_MIXING}"
+)
 _GUESSES = {
     "loss": ("mixing", _MIXING),
     "gradient": (
@@ -109,10 +114,11 @@ def findings(
                 )
 
 
-def explanation(finding: Finding, differences: list[dict[str, str]]) -> tuple[str, str]:
-    """The likely cause, and what to do. `differences` are those that the run on replicas has noticed by itself."""
+def explanation(finding: Finding, differences: list[dict[str, str]], pads: bool) -> tuple[str, str]:
+    """The likely cause, and what to do. `differences` are those that the run on replicas has noticed by itself, and
+    `pads` says that the samples' shape varies by batch."""
     known = {each["cause"]: each["message"] for each in differences}
     for cause in _EXPLAINED_BY[finding.kind]:
         if cause in known and (cause != "logging" or repr(finding.name) in known[cause]):
             return cause, known[cause]
-    return _GUESSES[finding.kind]
+    return ("masking", _MASKING) if pads and finding.kind == "loss" else _GUESSES[finding.kind]

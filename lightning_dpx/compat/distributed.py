@@ -22,6 +22,20 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
+def destroy_groups(groups: list[Any]) -> None:
+    """Empties the list, which must hold the caller's only references.
+
+    gloo waits for its threads, and one may need the GIL to free a tensor. In torch 2.6 only a backend's own destructor
+    releases the GIL, so the backend has to outlive its group.
+    """
+    while groups:
+        group = groups.pop(0)
+        backends = list(map(group._get_backend, group._device_types))
+        dist.destroy_process_group(group)
+        del group
+        backends.clear()
+
+
 @contextmanager
 def default_group(group: Any) -> Iterator[None]:
     """Make a process group that is written in Python the default one. Its `sibling` makes those that the user asks

@@ -41,6 +41,7 @@ class Patch(Enum):
     ENGINE = "`torch.autograd._engine_run_backward`: hooks can neither weigh a plain `backward` nor see `autograd.grad`"
     BATCH_NORM = "`F.batch_norm` and `SyncBatchNorm.forward`: torch's has no CPU kernel, and no second derivative"
     OPERANDS = "`+` and `-` of tensors: the global loss needs the value of each term, which the graph does not keep"
+    MEAN_LOSSES = "The kernels of torch's losses, in evaluation: no graph shows what a logged mean has divided by"
     COMPILE = "`DistributedDataParallel._active_ddp_module`: Dynamo splits graphs at buckets only while that is set"
     RNG_STATE = "`torch.get_rng_state`, in DP: activation checkpointing rewinds a generator that the threads share"
     POWERSGD = "`torch.manual_seed` and `torch.cuda.synchronize`, in PowerSGD's hook: it reseeds and waits for all GPUs"

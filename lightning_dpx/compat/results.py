@@ -137,6 +137,9 @@ class Results(_ResultCollection):
     def set_running_total(self, key: str, total: Tensor) -> None:
         self[key].value = total
 
+    def add_to_running_total(self, key: str, amount: float) -> None:
+        self[key].value = self[key].value + amount
+
     def epoch_totals(self) -> dict[str, tuple[float, float] | None]:
         """This rank's running total and weight for each live epoch-level key; None for a torchmetrics object."""
         return {

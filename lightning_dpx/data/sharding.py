@@ -43,6 +43,12 @@ def shard(loader: Any, context: ShardContext, rules: Rules) -> Source:
     return source
 
 
+def require_lengths_fit(loader: Any, lengths: Any) -> None:
+    """Raise what a run on several devices would, if this training loader cannot have these `lengths`."""
+    planning = Planning(None, lengths, False, 1, range(1), True)
+    shard(loader, ShardContext(1, range(1)), Rules(True, None, False, True, False, True, planning))
+
+
 def _source_for(loader: Any, context: ShardContext, rules: Rules) -> Source:
     indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     indexed, group = indexed and not is_made_of_loaders(loader), context.group

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dpx.compat.autograd import copy_all, flatten, unflatten
-from lightning_dpx.compat.distributed import calls_made
+from lightning_dpx.compat.distributed import calls_made, destroy_groups
 from lightning_dpx.distributed.call_log import Call, CallLog
 from lightning_dpx.distributed.flat import pieces
 from lightning_dpx.distributed.group import Group, Pending, checked
@@ -88,10 +88,11 @@ class ProcessGroup(Group):
     def close(self) -> None:
         """Destroy the groups that were made for this one. That must not be left to the garbage collector, which may
         run in a forked loader worker, where a gloo group would wait forever for threads that are not there."""
+        channels: list[Any] = []
         for group in self.with_subgroups():
-            for channel in {group.host, group.tensors} - {self.tensors} if dist.is_initialized() else ():
-                dist.destroy_process_group(channel)
+            channels += {group.host, group.tensors} - {self.tensors} if dist.is_initialized() else ()
             group.host, group.tensors = None, self.tensors
+        destroy_groups(channels)
 
     def disconnect(self, shared_too: bool) -> None:
         """From any thread: make every call on `host` that is waiting, here and on the peers, raise. With `shared_too`,

@@ -122,9 +122,11 @@ def _straggler(costs: Costs) -> Iterator[Remedy]:
             text = "Find out what holds up one rank in one step and another in the next: other jobs, or costly samples"
             yield Remedy(text, _saving(costs, costs.phases["wait"]), {}, "up to")
         return
+    name, time = costs.report.get("slowest_hook") or ("", 0)  # which is rank 0's
+    hook = f", above all `{name}`" * (not rank and time > costs.lag / 2)
     text = {
         "data": f"Find out why rank {rank} loads slowly: its disk, its share of the cores, or costlier samples",
-        "hooks": f"Make the callbacks and logging that only rank {rank} runs cheaper, or run them less often",
+        "hooks": f"Make the callbacks and logging that only rank {rank} runs cheaper or rarer{hook}",
     }.get(
         costs.slow_phase,
         f"Check whether rank {rank} has a slower or shared device, or more work in `{costs.slow_phase}`",
@@ -179,6 +181,8 @@ def _hooks(costs: Costs) -> Iterator[Remedy]:
 
 def _curvature(costs: Costs) -> Iterator[Remedy]:
     text = f"Halve the {number(costs.products)} products a step, with fewer iterations or probes, or rarer updates"
+    if costs.report.get("curvature"):
+        text = f"Double `CurvatureMonitor`'s `every_n_steps`, to halve the {number(costs.products)} products a step"
     yield Remedy(text, _saving(costs, costs.by_kind()["curvature"] / 2), {})
 
 

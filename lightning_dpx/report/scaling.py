@@ -104,5 +104,11 @@ def render_scan(study: Mapping[str, Any]) -> str:
     if any(run.get("trusted") is False for run in study["runs"]):
         lines += [wrapped(f"? {DOUBT}", "  "), ""]
     if best := study["best"]:
-        return "\n".join([*lines, f"Fastest, at {number(best['samples_per_s'])} samples/s:", f"  {best['line']}"])
+        return "\n".join(
+            [
+                *lines,
+                f"Fastest, at {number(best['samples_per_s'])} samples/s, with all other options as you have them:",
+                f"  {best['line']}",
+            ]
+        )
     return "\n".join([*lines, "No trial finished."])

@@ -1,6 +1,5 @@
 """Putting sharded loaders in the place of the user's."""
 
-from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,7 +14,7 @@ from lightning_dpx.compat.modules import local_batch_norms
 from lightning_dpx.data.context import ShardContext
 from lightning_dpx.data.planning import Planning
 from lightning_dpx.data.proxy import LoaderProxy
-from lightning_dpx.data.sharding import Rules, shard, shard_in_proportion
+from lightning_dpx.data.sharding import Rules, require_lengths_fit, shard, shard_in_proportion
 from lightning_dpx.data.source import Source, WholeSource
 from lightning_dpx.strategy.options import Options
 from lightning_dpx.strategy.resume import ResumeState
@@ -64,12 +63,8 @@ class Loaders:
             planning=self.planning.get(stage == RunningStage.TRAINING),
         )
         alone = self._context.replicas == 1 and not self.planning
-        if alone and rules.training and self._options.lengths is not None:  # which would be refused on more devices
-            shard(
-                loader,
-                self._context,
-                replace(rules, planning=Planning(None, self._options.lengths, False, 1, range(1), True)),
-            )
+        if alone and rules.training and self._options.lengths is not None:  # as it would be on more devices
+            require_lengths_fit(loader, self._options.lengths)
         if alone and (whole := WholeSource(loader)).loader is loader and not (rules.training and has_state(loader)):
             self._announce(rules, whole.global_batch)
             return loader

@@ -1,7 +1,7 @@
 """What DP and DDP do alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from lightning_dpx.autograd import batchnorm
 from lightning_dpx.autograd.interceptor import BackwardInterceptor
+from lightning_dpx.autograd.loss.parts import Loss, Part
 from lightning_dpx.autograd.loss.reader import Source
+from lightning_dpx.autograd.loss.terms import as_number
 from lightning_dpx.autograd.replica import Replica, current
 from lightning_dpx.compat import trainer as inside
 from lightning_dpx.compat.loop_hooks import ShardedLoopHooks
+from lightning_dpx.compat.mean_losses import noting_divisors
 from lightning_dpx.compat.modules import is_batch_norm, local_batch_norms
 from lightning_dpx.compat.nodes import keeping_operands
 from lightning_dpx.compat.patches import assigned
@@ -70,12 +73,20 @@ class Replicated(Mode, ShardedLoopHooks):
         self._predicted: dict[int, tuple[int, int]] = {}
         self._batch_watch: hook_guard.BatchWatch | None = None
         self._dataloader_idx = 0
-        if self.fitting and self.replica.reads_losses:
-            self.cleanup.enter_context(keeping_operands())
+        #: The means that torch's losses have returned in this evaluation batch, by device and address.
+        self._means: dict[tuple[torch.device, int], Loss] = {}
+        self._during_evaluation = self.cleanup.enter_context(ExitStack())
+        if self.replica.reads_losses:
+            self.cleanup.enter_context(keeping_operands() if self.fitting else nullcontext())
             self.cleanup.enter_context(noting_sources(self._source_of))
 
-    def _source_of(self, logged: Tensor) -> Source | None:
-        return Source.of(logged) if self.trainer.training and logged.is_floating_point() else None
+    def _note_mean(self, mean: Tensor, divisor: Any) -> None:
+        self._means[mean.device, mean.data_ptr()] = Loss([Part("L", [], as_number(divisor))], mean.detach())
+
+    def _source_of(self, logged: Tensor) -> Source | Loss | None:
+        if self.trainer.training:
+            return Source.of(logged) if logged.is_floating_point() else None
+        return self._means.get((logged.device, logged.data_ptr())) if self._means and type(logged) is Tensor else None
 
     def _local_replicas(self) -> Sequence[Replica]:
         return [self.replica]
@@ -233,8 +244,13 @@ class Replicated(Mode, ShardedLoopHooks):
 
     def begin_evaluation(self) -> None:
         self._predicted = {}
+        if self.replica.reads_losses and not self.trainer.predicting:
+            self._during_evaluation.enter_context(noting_divisors(self._note_mean))
         if (planning := self.loaders.planning) and planning[True].tuner.tuning != Tuning():
             planning[False].tuner.tuning = planning[True].tuner.tuning
+
+    def end_evaluation(self) -> None:
+        self._during_evaluation.close()
 
     # Short batches
 
@@ -285,7 +301,7 @@ class Replicated(Mode, ShardedLoopHooks):
         return None
 
     def end_batch(self) -> None:
-        self._batch_watch, self._dataloader_idx = None, 0
+        self._batch_watch, self._dataloader_idx, self._means = None, 0, {}
         for position, (rank, replica) in enumerate(zip(self.batch.local_ranks, self._local_replicas())):
             if isinstance(replica.stopwatch, Stopwatch):
                 redone = (

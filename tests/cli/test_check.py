@@ -65,6 +65,16 @@ def check(capsys, code, *flags):
 
 
 NEGATIVES = ("z = self.net(x)", "return F.cross_entropy(z @ z.T, torch.arange(len(z), device=z.device))")
+PADDED = """
+rows = [(torch.randn(1 + 7 * k % 11, 6), k % 3) for k in range(64)]
+strategy, options = {"lengths": [len(x) for x, _ in rows], "mode": "dp"}, {"limit_val_batches": 0}
+
+def padded(rows):
+    return nn.utils.rnn.pad_sequence([x for x, _ in rows], True), torch.tensor([y for _, y in rows])
+
+def DataLoader(data, size, **_):
+    return torch.utils.data.DataLoader(rows, size, collate_fn=padded)
+"""
 #: With each are the kind and the name of the first value that differs, and the cause.
 DIFFERING = {
     "in-batch negatives": (with_loss(*NEGATIVES), "loss", None, "mixing"),
@@ -75,6 +85,7 @@ DIFFERING = {
         None,
         "mixing",
     ),
+    "pooling over padding": (PADDED + with_loss("return super().loss(x.mean(1), y)"), "loss", None, "masking"),
     "a root": (with_loss("return super().loss(x, y).sqrt()"), "loss", None, "loss"),
     "batchnorm": ("Model, layers, strategy = Base, [nn.BatchNorm1d(200)], {'mode': 'dp'}", "loss", None, "batchnorm"),
     "a buffer": (
@@ -114,6 +125,12 @@ SAME = {
     "class weights, accumulated": "options = {'accumulate_grad_batches': 64, 'precision': 'bf16-mixed'}\n"
     + with_loss("return F.cross_entropy(self.net(x), y, x.new_tensor([1, 3, 10]))"),
     "gathered negatives": "strategy = {'mode': 'dp'}\n" + with_loss("z = gather(self.net(x))", NEGATIVES[1]),
+    "masked pooling, shared out by length": PADDED
+    + with_loss(
+        "lengths = x.any(2).sum(1)",
+        "assert self.trainer.strategy.mode == 'single' or (lengths.diff() <= 0).all(), 'the longest comes first'",
+        "return super().loss(x.sum(1) / lengths[:, None], y)",
+    ),
     "float32 only": "layers, options = [nn.BatchNorm1d(200)], {'sync_batchnorm': True}\n"
     + with_loss("return super().loss(x.float(), y)"),
     "a stream, and hooks that save": """
@@ -143,7 +160,7 @@ def test_a_script_that_does_not(name, capsys):
     status, answer = check(capsys, SAME[name], "--json")
     assert (status, answer["result"], answer["differences"]) == (0, "same", []), answer
     assert answer["precision"] == ("32-true" if name == "float32 only" else "64-true")
-    assert "5 training batches and a validation pass" in answer["message"]
+    assert "5 training batches" + " and a validation pass" * ("length" not in name) in answer["message"]
 
 
 @pytest.mark.parametrize(
@@ -152,8 +169,9 @@ def test_a_script_that_does_not(name, capsys):
         (with_loss("return super().loss(x + torch.randn_like(x), y)"), "even two runs on one device disagree"),
         (with_loss("assert not self.global_rank, 'planted'", "return super().loss(x, y)"), "replicas failed"),
         ("Model = Base\nDataLoader = lambda data, *args, **kwargs: [data[0]]", "ready-made batches"),
+        ("Model, strategy = Base, {'lengths': [1, 2]}", "2 lengths, but the loader's `Augmented` has 1,000"),
     ],
-    ids=["noise", "error", "batches"],
+    ids=["noise", "error", "batches", "lengths"],
 )
 def test_when_it_cannot_tell(code, phrase, capsys):
     status, text = check(capsys, code)

@@ -43,6 +43,17 @@ def test_the_verdict_and_the_table_give_one_figure_for_waiting():
     assert f"{report.phases_ms['wait'] / report.step_ms:.0%} of each" in report.verdict.message
 
 
+def test_advice_names_rank_zeros_slow_hook_and_the_curvature_monitor():
+    slow, fast = {**MODEL, "hooks": 30, "communication": 1}, {**MODEL, "communication": 31}
+    assert (
+        "`Plots.on_train_batch_end`"
+        in recorded(slow, fast, slowest_hook=["Plots.on_train_batch_end", 29]).verdict.advice[0]
+    )
+    assert "Plots" not in recorded(fast, slow, slowest_hook=["Plots.on_train_batch_end", 29]).verdict.advice[0]
+    watched = recorded({**MODEL, "hvp": 90}, curvature={"sharpness": [[0, 1.0]]})
+    assert "every_n_steps" in watched.verdict.advice[0]
+
+
 def test_a_healthy_run_is_told_so_and_a_short_one_nothing():
     times = {**MODEL, "communication": 2, "optimizer": 1}
     report = recorded(times, times)

@@ -3,6 +3,7 @@
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.nn.functional as F
 import torchmetrics
 from harness import Net, both_modes, every_mode, mlp, run, same_as_one_device, samples
 from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
@@ -47,6 +48,39 @@ class Scored(Net):
         self.log("mean_in_hook", outputs["numbers"].mean(), on_step=False, on_epoch=True)
 
     test_step, on_test_batch_end = validation_step, on_validation_batch_end
+
+
+@every_mode
+@pytest.mark.parametrize("dpx", [{}, {"micro_batch": 3}], ids=["whole", "micro_batch"])
+def test_torchs_mean_losses_are_weighed_by_their_own_divisors(mode, dpx):
+    class Masked(Net):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            logits, labels, numbers = self.net(batch[0]), batch[1], batch[2]
+            kept = (numbers % 3 == 0) & ((numbers < 4) | (numbers > 7))  # so one shard has nothing to count
+            ignored, weights = labels.where(kept, -100), logits.new_tensor([1, 3, 10])
+            losses = {
+                "ignored": F.cross_entropy(logits, ignored, label_smoothing=0.1).detach(),
+                "weighted": nn.NLLLoss(weights)(logits.log_softmax(1), ignored),
+                "soft": F.cross_entropy(logits[kept], logits[kept].flip(1).softmax(1)),
+                "selected": F.mse_loss(logits[kept], batch[0][kept, :3]),
+                "binary": F.binary_cross_entropy_with_logits(logits[kept], logits[kept].cos().square()),
+            }
+            self.log_dict(losses, batch_size=len(logits))
+            self.log("twice", losses["ignored"], batch_size=len(logits))
+            self.log("twice", losses["selected"], batch_size=len(logits))
+            self.log("summed", F.l1_loss(logits, batch[0][:, :3], reduction="sum"), reduce_fx="sum")
+            return losses
+
+        def test_step(self, batch, batch_idx):
+            self.log("by_step", self.validation_step(batch, batch_idx)["weighted"], on_step=True, on_epoch=True)
+
+    def job(on):
+        trainer, module, loader = on.trainer(dpx), Masked(), on.loader(samples(21))
+        trainer.fit(module, on.loader(samples(16)), loader)
+        fitted = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        return fitted, trainer.validate(module, [loader, loader], verbose=False), trainer.test(module, loader)
+
+    same_as_one_device(job, mode, tolerance=1e-6)
 
 
 @every_mode

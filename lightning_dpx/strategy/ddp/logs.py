@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from lightning_dpx.compat.results import Entry, LogReducer, Results
 from lightning_dpx.distributed.group import Group
 from lightning_dpx.distributed.messages import pickled
 from lightning_dpx.nested import leaves, mapped, tensors_in
+from lightning_dpx.strategy.ddp.batch_means import BatchMeans, own_totals
 from lightning_dpx.strategy.differences import Differences
 from lightning_dpx.strategy.metric_sync import ShardValue, batch_value, shard_value
 
@@ -47,6 +49,8 @@ class ProcessLogReducer(LogReducer):
         self._totals: dict[str, Any] = {}
         self._read: dict[str | None, Loss | None] = {}
         self._window_size = 1
+        self._batch_means: defaultdict[str, BatchMeans] = defaultdict(BatchMeans)
+        self._batches = 0
         #: The keys that all ranks know, and so can name by number.
         self._numbers: dict[str, int] = {}
         self._labels: list[Any] = []
@@ -58,6 +62,7 @@ class ProcessLogReducer(LogReducer):
 
     def begin_batch(self, training: bool, samples: int) -> None:
         self._samples_in_epoch[training] += samples
+        self._batches += 1
         self.stand_for(samples)
 
     def log(self, results: Results, entry: Entry) -> None:
@@ -65,7 +70,12 @@ class ProcessLogReducer(LogReducer):
         if is_number and (self.samples == 0 or entry.batch_size == 0):
             return
         if entry.source and entry.reduction == "mean" and not entry.rank_zero_only:
-            self._unread[results.key_of(entry)] = entry, results.running_total(entry)
+            if results.training or entry.options["on_step"]:
+                self._unread[results.key_of(entry)] = entry, results.running_total(entry)
+            else:
+                means, divisor = self._batch_means[results.key_of(entry)], entry.source.parts[0].divisor
+                means.add(self._batches, entry.value, divisor, entry.batch_size or 0)
+                entry = entry._replace(value=torch.zeros_like(entry.value))  # until `settle_epoch`
         key = results.store(entry)
         if key not in self._entries:
             self._entries[key] = (entry.label, scope)
@@ -204,6 +214,10 @@ class ProcessLogReducer(LogReducer):
         }
 
     def settle_epoch(self, results: Results) -> None:
+        if not results.training:
+            for key, amount in own_totals(self._group, self._batch_means).items():
+                results.add_to_running_total(key, amount)
+            self._batch_means.clear()
         own = {key: (*self._entries[key], total) for key, total in results.epoch_totals().items()}
         samples = self._samples_in_epoch[results.training]
         ranks: list[Any] = self._group.all_gather_checked("the end of an epoch", (own, samples))

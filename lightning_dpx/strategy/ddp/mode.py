@@ -441,6 +441,7 @@ class DDP(Replicated):
         self._buffers.before_evaluation()
 
     def end_evaluation(self) -> None:
+        super().end_evaluation()
         self.rng.switch(own=False)
         self.world.locate()
         if self.loaders.planning:
