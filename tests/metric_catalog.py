@@ -24,7 +24,7 @@ def shipped():
     folders = [found.name for found in pkgutil.iter_modules(tm.__path__) if found.ispkg]
     for domain in {*folders, "aggregation"} - {"functional", "utilities"}:
         for name, cls in vars(import_module(f"torchmetrics.{domain}")).items():
-            is_metric = inspect.isclass(cls) and issubclass(cls, tm.Metric) and not name.startswith("_")
+            is_metric = tm.Metric in getattr(cls, "__mro__", ()) and not name.startswith("_")
             if is_metric and f".{domain}" in cls.__module__ and "task" not in inspect.signature(cls.__new__).parameters:
                 yield domain, name, cls
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -47,6 +48,9 @@ class ProcessGroup(Group):
         self.where = ""
         self.log = CallLog(0, [])
         self._own_calls = 0
+        # Otherwise gloo's thread frees a call's tensors, for which it enters Python. Before Python 3.12, a loader's
+        # worker that is forked at that moment hangs on a lock that the thread holds.
+        self.latest_work: deque[Any] = deque(maxlen=8)
         self._foreign_calls = self.foreign_calls
         blocking = any(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") != "0" for prefix in ("TORCH_", ""))
         self._waits_on_stream = "nccl" in dist.get_backend(tensors) and not blocking
@@ -93,6 +97,8 @@ class ProcessGroup(Group):
             channels += {group.host, group.tensors} - {self.tensors} if dist.is_initialized() else ()
             group.host, group.tensors = None, self.tensors
         destroy_groups(channels)
+        for group in self.with_subgroups():
+            group.latest_work.clear()
 
     def disconnect(self, shared_too: bool) -> None:
         """From any thread: make every call on `host` that is waiting, here and on the peers, raise. With `shared_too`,
@@ -132,7 +138,9 @@ class ProcessGroup(Group):
 
     def _all_gather(self, frame: Tensor) -> np.ndarray:
         frames = torch.empty(self.size, len(frame), dtype=torch.uint8, device="cpu")
-        dist.all_gather(list(frames.unbind()), frame, self.host)
+        work = dist.all_gather(list(frames.unbind()), frame, self.host, async_op=True)
+        work.wait()
+        self.latest_work.append(work)
         return frames.numpy()
 
     def _read(self, frames: np.ndarray, own: bytes) -> list[Any]:

@@ -154,6 +154,7 @@ def test_second_derivatives(name):
     assert_close(found[0], on_one_device(BY_DIVISOR[name], UNEVEN, both)[0])
 
 
+@pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this torch hides checkpoints")
 def test_reading_a_checkpointed_loss_does_not_run_it_again():
     calls = []
 
