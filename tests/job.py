@@ -31,6 +31,7 @@ class Fated(Net):
 class Noting(pl.Callback):
     def on_exception(self, trainer, pl_module, exception):
         Path(f"stopped{trainer.global_rank}").write_text(f"{type(exception).__name__} {trainer.global_step}")
+        trainer.progress_bar_callback.train_progress_bar.close()  # Python 3.13.0 crashes if tqdm does so at exit
 
 
 if __name__ == "__main__":
