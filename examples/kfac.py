@@ -18,7 +18,7 @@ from lightning_dpx import DPXStrategy, gather
 class KFAC(torch.optim.Optimizer):
     """For a network of `nn.Linear` layers with biases."""
 
-    def __init__(self, net, lr=0.02, damping=0.1, decay=0.9):
+    def __init__(self, net, lr=3.0, damping=0.3, decay=0.9):
         super().__init__(net.parameters(), {"lr": lr})
         self.damping, self.decay = damping, decay
         self.layers = [layer for layer in net.modules() if isinstance(layer, nn.Linear)]

@@ -12,8 +12,12 @@ from torchmetrics import wrappers
 BASES = {"BaseAggregator", "MetricInputTransformer"}
 #: These need a download or a further package, or take a model in place of samples.
 UNTRIED = {
+    "BERTScore",
+    "CLIPImageQualityAssessment",
+    "CLIPScore",
     "ClusterAccuracy",
     "DeepImageStructureAndTextureSimilarity",
+    "InfoLM",
     "LearnedPerceptualImagePatchSimilarity",
     "PerceptualPathLength",
 }

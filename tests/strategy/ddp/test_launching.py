@@ -127,7 +127,7 @@ def test_memory_is_flat_over_thousands_of_steps(mode):
         readings = []
 
         def on_train_batch_end(self, trainer, *args):
-            if trainer.global_step in (500, 2000):
+            if trainer.global_step in (2000, 4000):  # by when the profiler's sample of steps is full
                 gc.collect()
                 self.readings.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
 
@@ -138,8 +138,8 @@ def test_memory_is_flat_over_thousands_of_steps(mode):
             return self.last
 
     def job(on):
-        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=4, enable_progress_bar=False)
+        on.fit(Logging(), on.loader(samples(4000)), callbacks=[Watching()], max_epochs=8, enable_progress_bar=False)
         return Watching.readings
 
     for (early_bytes, early_objects), (late_bytes, late_objects) in run(job, mode, deadline=200):
-        assert late_bytes - early_bytes < 6e6 and late_objects - early_objects < 700
+        assert late_bytes - early_bytes < 4e6 and late_objects - early_objects < 700
