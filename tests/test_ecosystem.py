@@ -54,6 +54,7 @@ def test_the_transformer_demo(mode):
 
 @pytest.mark.heavy
 @every_mode
+@pytest.mark.heavy
 def test_the_lstm_demo_which_carries_a_hidden_state_for_each_row(mode):
     def job(on):
         loader = torch.utils.data.DataLoader(text(24), batch_sampler=SequenceSampler(text(24), 6))

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.decorators import skip
+from torch._dynamo import trace_rules
 
 from lightning_dpx.compat.patches import Patch
 
@@ -37,22 +37,27 @@ _KERNELS: list[tuple[Any, str, int, Callable[..., Any]]] = [
 def noting_divisors(note: Callable[[Tensor, Any], None]) -> ExitStack:
     """Until the stack is closed, `note` gets each mean that one of these losses returns, and its divisor."""
 
-    def call(stock: Any, position: int, divisor: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        if args[position : position + 1] == (_MEAN,) and not kwargs and _is_real(result):
-            note(result, divisor(*args))
-        return result
+    def noting(stock: Any, position: int, divisor: Callable[..., Any]) -> Any:
+        @wraps(stock)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            if _is_real(result) and args[position : position + 1] == (_MEAN,) and not kwargs:
+                note(result, divisor(*args))
+            return result
 
+        return call
+
+    trace_rules.get_torch_obj_rule_map()  # Dynamo lists torch's kernels once, and must find the real ones
     stack = ExitStack()
-    for owner, name, *details in _KERNELS:
-        stack.enter_context(Patch.MEAN_LOSSES.set(owner, name, partial(skip(call), getattr(owner, name), *details)))
+    for owner, name, position, divisor in _KERNELS:
+        stack.enter_context(Patch.MEAN_LOSSES.set(owner, name, noting(getattr(owner, name), position, divisor)))
     return stack
 
 
 def _is_real(value: Any) -> bool:
     """As opposed to one that `torch.compile` or `torch.func` is tracing with."""
     return (
-        type(value) is Tensor
-        and not torch.compiler.is_compiling()
+        not torch.compiler.is_compiling()
+        and type(value) is Tensor
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )

@@ -83,6 +83,33 @@ def test_torchs_mean_losses_are_weighed_by_their_own_divisors(mode, dpx):
     same_as_one_device(job, mode, tolerance=1e-6)
 
 
+@pytest.mark.cpu
+def test_a_compiled_loss_has_no_graph_break_and_is_not_compiled_anew_for_each_validation():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def loss_of(logits, labels):
+        return F.cross_entropy(logits, labels) + F.mse_loss(logits, logits.cos())
+
+    class Compiled(Net):
+        def loss(self, batch):
+            return loss_of(self.net(batch[0]), batch[1])
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(batch))
+            self.log("mapped", torch.vmap(F.l1_loss)(batch[0], 2 * batch[0]).mean())
+
+    def job(on):
+        (trainer := on.trainer(max_epochs=3)).fit(Compiled(), on.loader(samples(16)), on.loader(samples(16)))
+        return dict(trainer.callback_metrics), len(graphs)
+
+    same_as_one_device(job, "ddp", tolerance=1e-6)
+
+
 @every_mode
 @pytest.mark.parametrize(("count", "devices"), [(11, 2), (11, 3), (13, 3), (1, 2)])
 @pytest.mark.parametrize("sync", [False, True])
