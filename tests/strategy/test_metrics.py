@@ -40,6 +40,7 @@ class Scoring(Net):
     on_train_epoch_end = on_validation_epoch_end
 
 
+@pytest.mark.skipif(tm.__version__.startswith("1.6."), reason="the catalog's inputs fail there even on one device")
 @both_modes
 @pytest.mark.parametrize(
     ("count", "singles"),
